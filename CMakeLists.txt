@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.21)
+project(gpupath LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra)
+
+option(GPUPATH_TESTS "Build the native tests, under sanitizers, instead of the package" OFF)
+if(GPUPATH_TESTS)
+  enable_testing()
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_subdirectory(native/flow)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(native/vgpu)
+endif()

@@ -1,0 +1,1 @@
+"""Predict, observe and share the paths between GPUs."""

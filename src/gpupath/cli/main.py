@@ -1,0 +1,24 @@
+"""The `gpupath` command."""
+
+import sys
+
+import typer
+
+from gpupath.errors import InputError
+
+EXIT_BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Predict, observe and share the paths between GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(f"gpupath: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)

@@ -1,0 +1,37 @@
+"""The output flags that commands share, and where each kind of output goes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from gpupath.files import write_atomically
+
+STDOUT = Path("-")
+
+JsonFlag = Annotated[
+    Path | None,
+    typer.Option("--json", metavar="FILE", help="Write the result as JSON; - is stdout."),
+]
+HtmlFlag = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="FILE", help="Write one self-contained page."),
+]
+
+
+def console_beside(json_path: Path | None) -> Console:
+    """Where text for people goes: stderr when stdout carries the JSON."""
+    return Console(stderr=json_path == STDOUT, markup=False, emoji=False, highlight=False)
+
+
+def write_json(result: object, path: Path | None) -> None:
+    if path is None:
+        return
+    content = msgspec.json.format(msgspec.json.encode(result)) + b"\n"
+    if path == STDOUT:
+        sys.stdout.buffer.write(content)
+    else:
+        write_atomically(path, content)

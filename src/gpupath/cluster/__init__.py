@@ -1,0 +1,1 @@
+"""GPUs, NICs, switches, links and routes."""

@@ -1,0 +1,1 @@
+"""Recordings of work, what each kernel costs, and the engine that times them."""

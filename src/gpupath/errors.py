@@ -1,0 +1,5 @@
+"""The errors that gpupath raises on purpose."""
+
+
+class InputError(Exception):
+    """Bad input or usage. The message names the file, line or flag, and the mend."""
