@@ -1,0 +1,55 @@
+"""Enter a run's isolation, then become the command.
+
+Arguments: the way in as JSON (the keywords of `_confine`), then the command.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from . import landlock, linux
+
+_DEFAULT_MASTER_PORT = 29500
+
+
+def main() -> None:
+    way_in, *command = sys.argv[1:]
+    try:
+        environment = _original_environment()
+        _confine(**json.loads(way_in))
+        # Last, because joining a user namespace clears it.
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        sys.exit(f"gpupath: cannot start {command[0]}: {error}")
+
+
+def _original_environment() -> dict[bytes, bytes]:
+    """The environment as it was passed: Python adds LC_CTYPE to its own in the C locale."""
+    entries = (
+        entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")
+    )
+    return {name: value for name, _, value in entries if name}
+
+
+def _confine(
+    namespaces: list[str], root: str | None, landlock_folders: list[str] | None, network: bool
+) -> None:
+    here = Path.cwd()
+    for fd in [os.open(namespace, os.O_RDONLY) for namespace in namespaces]:
+        linux.call("setns", fd, 0)
+    if root is not None:
+        os.chroot(root)
+        os.chdir(here)
+    if landlock_folders is not None:
+        landlock.restrict(landlock_folders, None if network else _rendezvous_ports())
+
+
+def _rendezvous_ports() -> list[int]:
+    """Landlock cannot tell loopback from the world, and init_process_group connects to these."""
+    chosen = os.environ.get("MASTER_PORT", "")
+    return [_DEFAULT_MASTER_PORT, int(chosen)] if chosen.isdecimal() else [_DEFAULT_MASTER_PORT]

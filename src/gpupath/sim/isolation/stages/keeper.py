@@ -1,0 +1,115 @@
+"""The process that holds a run's namespaces, and clears up after the run however gpupath ends.
+
+Its argument is the keywords of `_keep`, as JSON. It answers on standard output, a JSON line each:
+first the namespaces that it holds, or why they were refused; then the changed paths, for every
+"changes" line on standard input and once more, for any other line, when the run has been ended.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import struct
+import sys
+import time
+from pathlib import Path
+
+from . import linux
+from .layers import Layer
+from .view import build_view
+from .writable import find_writable_folders
+
+_KILL_TIMEOUT_S = 5.0
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+
+def main() -> None:
+    _keep(**json.loads(sys.argv[1]))
+
+
+def _keep(mark: str, store: str, root: str | None, writes: list[str], own_network: bool) -> None:
+    """Build a view at `root`, if given, whose changes go to `store`; delete `store` at the end."""
+    try:
+        try:
+            layers: list[Layer] = []
+            # Owners can be told apart only from outside a user namespace.
+            writable = find_writable_folders() if root and os.geteuid() != 0 else set()
+            namespaces = _unshare(files=root is not None, network=own_network)
+            if root is not None:
+                layers = build_view(Path(root), Path(store), map(Path, writes), writable)
+        except OSError as error:
+            _answer({"refused": str(error)})
+            return
+        _answer({"namespaces": [f"/proc/{os.getpid()}/ns/{name}" for name in namespaces]})
+        with contextlib.suppress(ConnectionError):
+            while sys.stdin.readline() == "changes\n":
+                _answer(_changes(layers))
+        _kill_marked(mark)
+        _answer(_changes(layers))
+    finally:
+        shutil.rmtree(store, ignore_errors=True)
+
+
+def _answer(value: object) -> None:
+    with contextlib.suppress(ConnectionError), open(1, "w", closefd=False) as output:
+        print(json.dumps(value), file=output)
+
+
+def _changes(layers: list[Layer]) -> list[str]:
+    return [str(path) for layer in layers for path in layer.changes()]
+
+
+def _unshare(files: bool, network: bool) -> list[str]:
+    """Move into new namespaces; return their names, in the order in which to join them."""
+    names = []
+    flags = 0
+    if files:
+        names.append("mnt")
+        flags |= linux.CLONE_NEWNS
+    if network:
+        names.append("net")
+        flags |= linux.CLONE_NEWNET
+    if not names:
+        return []
+    try:
+        linux.call("unshare", flags)
+    except PermissionError:
+        uid, gid = os.geteuid(), os.getegid()
+        linux.call("unshare", flags | linux.CLONE_NEWUSER)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+        names.insert(0, "user")
+    if files:
+        # Before any mount: otherwise ours would spread to the machine, and its new ones to us.
+        linux.set_propagation(Path("/"), linux.MS_PRIVATE | linux.MS_REC)
+    if network:
+        with socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    return names
+
+
+def _kill_marked(mark: str) -> None:
+    """Kill the processes with `mark` in their environment. PDEATHSIG reaches only the ranks."""
+    deadline = time.monotonic() + _KILL_TIMEOUT_S
+    while marked := _find_marked(mark.encode()):
+        if time.monotonic() > deadline:
+            print(f"gpupath: gave up waiting for processes {marked} to die", file=sys.stderr)
+            return
+        for pid in marked:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+def _find_marked(mark: bytes) -> list[int]:
+    marked = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # It has ended, or is another user's.
+            if mark in (process / "environ").read_bytes().split(b"\0"):
+                marked.append(int(process.name))
+    return marked
