@@ -165,6 +165,8 @@ def copy_for_guest(folder):
     source = Path(gpupath.__file__).parent
     shutil.copytree(source / "sim" / "isolation", package / "sim" / "isolation")
     shutil.copy(source / "errors.py", package)
+    # The guest cannot write bytecode here, and would compile it all at every start.
+    subprocess.run([SYSTEM_PYTHON, "-m", "compileall", "-q", package], timeout=TIMEOUT_S)
     return package.parent
 
 
@@ -497,6 +499,8 @@ os.execve("/bin/sleep", ["sleep", "{2 * TIMEOUT_S}"], {{}})
     launcher.kill()
     # The pipes close only when the rank, its child and the keeper have all ended.
     assert finish(launcher) == ("", "")
+    if machine.mode == "namespaces":
+        assert not [path for path in (machine.top / "scratch").rglob("*") if path.is_file()]
 
 
 def test_command_keeps_pid_environment_and_descriptors(tmp_path):

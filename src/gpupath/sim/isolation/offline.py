@@ -8,6 +8,7 @@ from pathlib import Path
 
 _OFFLINE = {
     "CLEARML_OFFLINE_MODE": "1",
+    "COMET_AUTO_LOG_DISABLE": "1",  # comet_ml.Experiment ignores the next one.
     "COMET_START_ONLINE": "0",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_OFFLINE": "1",
@@ -17,10 +18,13 @@ _OFFLINE = {
     "WANDB_MODE": "disabled",  # An "offline" run could be synced later by mistake.
 }
 
+# Where offline runs are kept: Landlock would deny the usual places.
+_FOLDERS = ("CLEARML_CACHE_DIR", "COMET_OFFLINE_DIRECTORY", "NEPTUNE_DATA_DIRECTORY", "WANDB_DIR")
+
 
 def offline_variables(current: Mapping[str, str], temporary: Path) -> dict[str, str]:
     """What to add to the environment `current`. Trackers may write below `temporary`."""
-    variables = dict(_OFFLINE)
+    variables = _OFFLINE | dict.fromkeys(_FOLDERS, str(temporary))
     uri = current.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith(("http", "databricks", "postgresql", "mysql", "mssql")):
         variables["MLFLOW_TRACKING_URI"] = (temporary / "mlruns").as_uri()

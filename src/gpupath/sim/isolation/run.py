@@ -102,8 +102,8 @@ class Isolation:
     def _start_namespaces(self) -> tuple[Keeper, _WayIn]:
         # The view is kept apart from the store, so that deleting the store cannot reach into it.
         store, mounts = self._scratch / "store", self._scratch / "mounts"
-        store.mkdir()
-        mounts.mkdir()
+        for folder in (store, mounts, self._temporary):
+            folder.mkdir()
         root = str(mounts / "root") if self._guards_files else None
         keeper = Keeper(Charge(self._mark, str(store), root, self._writes, not self._network))
         return keeper, _WayIn(self._network, tuple(keeper.namespaces), root)
