@@ -43,7 +43,7 @@ from gpupath.engine.ops import Gemm
 ROOT = Path(__file__).resolve().parents[1]
 CURVES_FILE = ROOT / "src/gpupath/engine/costs/curves.toml"
 SAMPLE_FILE = ROOT / "tests/engine/costs/held_out.csv"
-SAMPLE_ROWS = 12  # For each GPU and kernel.
+SAMPLE_ROWS = 9  # For each GPU and kernel.
 
 # The power controller takes a while to act, so the tables time short kernels at the full clock
 # and long ones at the sustained clock. Those in between tell neither, and are not fitted.
@@ -284,10 +284,16 @@ def write_curves(fitted: dict[str, Curves]) -> None:
 def write_sample(tables: Tables) -> None:
     lines = [f"# {CREDIT} No curve was fitted to these shapes.", "gpu,kernel,shape,seconds"]
     for name in FOLDERS:
-        kernels = {"gemm": tables.gemms(name)["bf16"], "attention": tables.attention(name)}
+        gemms = tables.gemms(name)["bf16"]
+        # Prices are for the sustained clock, which short GEMMs bound by math were not timed at.
+        kernels = {
+            "long_gemm": [point for point in gemms if point.seconds > SUSTAINED_S],
+            "skinny_gemm": [p for p in gemms if p.shape[0] <= 128 and p.seconds > 1e-5],
+            "attention": [point for point in tables.attention(name) if point.seconds > 1e-4],
+        }
         for kernel, points in kernels.items():
-            held_out = [point for point in points if point.held_out and point.seconds > 1e-4]
-            for point in held_out[:: len(held_out) // SAMPLE_ROWS][:SAMPLE_ROWS]:
+            held_out = [point for point in points if point.held_out]
+            for point in held_out[:SAMPLE_ROWS]:
                 shape = "x".join(map(str, point.shape))
                 lines.append(f"{name},{kernel},{shape},{point.seconds:.4g}")
     SAMPLE_FILE.write_text("\n".join(lines) + "\n")

@@ -23,10 +23,12 @@ from gpupath.engine.ops import Op, Tensor
 TRANSCENDENTAL_RATE = 5.0  # About 25 instructions an element, on 128 lanes.
 RANDOM_RATE = 2.5  # Ten rounds of Philox for every four.
 REDUCE_RATE = 5.0
+RESAMPLE_RATE = 0.5  # Several scattered loads, or atomic adds, for each element.
+# These two are read from one A100 trace, which docs/kernel-costs.md names.
 POOL_RATE = 2.3  # Counting each element of each window.
 POOL_BACKWARD_RATE = 0.28  # Each input looks for the windows that hold it.
-RESAMPLE_RATE = 0.5  # Several scattered loads, or atomic adds, for each element.
 
+# Against the best elementwise kernel (assumptions).
 REDUCE_EFFICIENCY = 0.9
 OUTER_REDUCE_EFFICIENCY = 0.75  # Summing down columns, as for a bias's gradient.
 TRANSCENDENTAL = frozenset(
@@ -128,6 +130,8 @@ SCALAR_KERNELS = (
     *("tril_indices", "triu_indices", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"),
     *("_thnn_fused_lstm_cell_backward_impl", "_thnn_fused_gru_cell_backward", "_assert_async"),
     *("_weight_norm_interface", "_weight_norm_interface_backward", "_amp_update_scale_"),
+    *("batch_norm_gather_stats_with_counts", "batch_norm_update_stats", "glu_backward"),
+    *("max_unpool2d", "max_unpool3d"),
 )
 
 RULES: dict[str, Rule] = {

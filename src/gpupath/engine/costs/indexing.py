@@ -6,6 +6,7 @@ from gpupath.engine.costs.cost import Basis, Phase, Work
 from gpupath.engine.costs.device import SCALAR_RATE, SECTOR_BYTES, VECTOR_RATE, Device, Rule
 from gpupath.engine.costs.operands import (
     all_bytes,
+    distinct_elements,
     launched,
     most_elements,
     number,
@@ -37,7 +38,7 @@ def _indices(op: Op) -> list[Tensor]:
 def _scattered(device: Device, op: Op, table: Tensor, elements: int, passes: int) -> Phase:
     """Move `elements` between a dense tensor and `table`, which is passed over `passes` times."""
     indices = _indices(op)
-    rows = max(most_elements(indices), 1)
+    rows = max([1, *map(distinct_elements, indices)])
     # A row shorter than a sector costs a whole one, until all of the table has been touched.
     row_bytes = max(elements * table.itemsize / rows, SECTOR_BYTES)
     table_bytes = min(rows * row_bytes, touched_bytes(table))
@@ -128,7 +129,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("index_select", "gather", "index", "take", "masked_select"), gather),
     **{f"{name}{in_place}": scatter for name in SCATTERS + ROW_WRITERS for in_place in ("", "_")},
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), embedding_bag),
-    **dict.fromkeys(("embedding_dense_backward", "_embedding_bag_dense_backward"), embedding_bag),
+    **dict.fromkeys(("_embedding_bag_backward", "_embedding_bag_dense_backward"), embedding_bag),
+    "embedding_dense_backward": embedding_bag,
     **{f"nll_loss{rank}_{way}": nll_loss for rank in ("", "2d") for way in ("forward", "backward")},
     **dict.fromkeys(("sort", "randperm", "_unique2", "_unique", "unique_dim", "mode"), sort),
     **dict.fromkeys(("topk", "kthvalue", "median", "nanmedian"), select),

@@ -25,7 +25,7 @@ class Passes:
     """Reads and writes of an activation that reach memory."""
 
     count: int
-    rate: float  # Elements of the activation an SM a clock (an assumption).
+    rate: float  # Elements of the activation an SM a clock; assumed unless said.
 
 
 # A row is read again from the cache. Backward reads the input and the gradient for the input's
@@ -36,9 +36,10 @@ ROW_BACKWARD_FROZEN = Passes(3, 2.0)
 # Statistics over a channel or a group need a whole pass before the first output.
 CHANNEL_FORWARD = Passes(3, 2.5)
 CHANNEL_BACKWARD = Passes(5, 1.3)
-CHANNELS_FIRST_FORWARD = Passes(3, 0.85)  # One block a channel, with narrow loads.
-CHANNELS_FIRST_BACKWARD = Passes(5, 0.48)
 KNOWN_STATISTICS = Passes(2, 4.0)
+# One block a channel, with narrow loads. Read from the A100 trace that docs/kernel-costs.md names.
+CHANNELS_FIRST_FORWARD = Passes(3, 0.85)
+CHANNELS_FIRST_BACKWARD = Passes(5, 0.48)
 SOFTMAX_RATE = 3.0
 
 
@@ -116,6 +117,8 @@ RULES: dict[str, Rule] = {
     "batch_norm_backward_elemt": partial(by_passes, Passes(3, 2.5)),
     "_softmax": softmax,
     "_log_softmax": softmax,
+    "_masked_softmax": softmax,
+    "_masked_softmax_backward": softmax,
     "_softmax_backward_data": softmax,
     "_log_softmax_backward_data": softmax,
 }

@@ -80,14 +80,17 @@ def steps(operand: Tensor) -> list[tuple[int, int]]:
     return sorted((abs(stride), size) for stride, size in pairs if stride and size > 1)
 
 
+def distinct_elements(operand: Tensor) -> int:
+    """Those that a broadcast repeats count once."""
+    return math.prod(size for _, size in steps(operand)) if operand.elements else 0
+
+
 def touched_bytes(*operands: Tensor) -> int:
     """What one pass moves: broadcast elements once, and whole sectors where there are gaps."""
     total = 0
     for operand in operands:
-        if operand.elements:
-            moving = steps(operand)
-            pitch = moving[0][0] * operand.itemsize if moving else operand.itemsize
-            total += math.prod(size for _, size in moving) * min(pitch, SECTOR_BYTES)
+        pitch = min(steps(operand), default=(1, 1))[0] * operand.itemsize
+        total += distinct_elements(operand) * min(pitch, SECTOR_BYTES)
     return total
 
 
