@@ -1,0 +1,76 @@
+// The flow engine as Python sees it; gpupath/network/flows.py is its one caller.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "fair_share.h"
+#include "run.h"
+
+namespace gpupath::flow {
+namespace {
+
+namespace nb = nanobind;
+
+template <typename T>
+using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<const double>;
+using Ints = Array<const int64_t>;
+
+template <typename T>
+std::span<T> view(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <typename... Arrays>
+void require_length(size_t length, const Arrays&... arrays) {
+  require(((arrays.size() == length) && ...), "arrays that go together differ in length");
+}
+
+void write_fair_rates(const Floats& capacity, const Ints& offsets, const Ints& links,
+                      const Floats& weights, const Floats& limit, const Ints& priority,
+                      const Array<double>& rates) {
+  const Paths paths{view(offsets), view(links), view(weights)};
+  FairShare fair_share(view(capacity), paths);
+  require_length(paths.size(), limit, priority, rates);
+
+  std::vector<Demand> demands;
+  demands.reserve(paths.size());
+  for (int64_t path = 0; std::cmp_less(path, paths.size()); ++path) {
+    require(limit(path) >= 0, "a flow's limit must be 0 or more");
+    demands.push_back({path, limit(path), priority(path)});
+  }
+  std::ranges::stable_sort(demands, std::greater{}, &Demand::priority);
+  const std::vector<double>& solved = fair_share.solve(demands);
+  for (size_t i = 0; i < demands.size(); ++i) rates(demands[i].path) = solved[i];
+}
+
+void write_finish_times(const Floats& capacity, const Ints& offsets, const Ints& links,
+                        const Floats& weights, const Floats& start_s, const Floats& bytes,
+                        const Floats& limit, const Ints& priority, const Ints& hash,
+                        const Floats& change_s, const Ints& change_link,
+                        const Floats& change_capacity, const Array<double>& finish_s) {
+  require_length(finish_s.size(), start_s, bytes, limit, priority, hash);
+  require_length(change_s.size(), change_link, change_capacity);
+  std::vector<Flow> flows(finish_s.size());
+  for (size_t i = 0; i < flows.size(); ++i) {
+    flows[i] = {start_s(i), bytes(i), limit(i), priority(i), static_cast<uint64_t>(hash(i))};
+  }
+  std::vector<LinkChange> changes(change_s.size());
+  for (size_t i = 0; i < changes.size(); ++i) {
+    changes[i] = {change_s(i), change_link(i), change_capacity(i)};
+  }
+  const Paths paths{view(offsets), view(links), view(weights)};
+  std::ranges::copy(finish_times(view(capacity), paths, flows, changes), finish_s.data());
+}
+
+}  // namespace
+}  // namespace gpupath::flow
+
+NB_MODULE(_flow, module) {  // NOLINT(performance-unnecessary-value-param)
+  const nanobind::call_guard<nanobind::gil_scoped_release> unlocked;
+  module.def("write_fair_rates", gpupath::flow::write_fair_rates, unlocked);
+  module.def("write_finish_times", gpupath::flow::write_finish_times, unlocked);
+}

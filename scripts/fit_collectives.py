@@ -1,0 +1,172 @@
+"""Fit the collective timer's constants, and write src/gpupath/collectives/fits.toml.
+
+Only the training sweeps are loaded. Classes are fitted in turn, each pulled towards a prior, so
+a constant on which its sweeps say nothing keeps the value of its family.
+"""
+
+import dataclasses
+import math
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from gpupath.collectives import nccl_tables as nccl
+from gpupath.collectives.fits import Fits, HarnessFit, LocalFit, NetworkFit, local_class
+
+ROOT = Path(__file__).parent.parent
+OUTPUT = ROOT / "src/gpupath/collectives/fits.toml"
+benchmark = runpy.run_path(str(ROOT / "benchmarks/collective_model.py"))
+
+ROW_SPREAD = 0.05  # In natural logs, as all spreads here.
+LATENCY_SCALE_SPREAD = 1.0  # Of all a network's latencies together, against its family's.
+
+# Priors. Latencies are NCCL's own; the rest are round figures that its tables and line rates imply.
+HARNESS = HarnessFit(launch_us=4, launch_channel_us=0.2, pytorch_call_us=15)
+AMPERE = LocalFit(
+    base_us=nccl.RING.base,
+    hop_us=nccl.RING.nvlink_hop,
+    efficiency=(0.3, 0.74, 0.8),
+    channel_gb_per_s=(4, 12, 15),
+    overlap=0.9,
+    p2p_efficiency=0.77,
+    nvls_hop_us=(nccl.NVLS_US - nccl.RING.base[2]) / 2,
+    nvls_efficiency=0.68,
+    nvls_fanout=0.1,
+)
+HOPPER = dataclasses.replace(AMPERE, efficiency=(0.31, 0.76, 0.82), channel_gb_per_s=(6, 18, 20))
+BLACKWELL = dataclasses.replace(AMPERE, channel_gb_per_s=(9, 22, 26), nvls_efficiency=0.6)
+PCIE = dataclasses.replace(
+    AMPERE, hop_us=nccl.RING.pcie_hop, efficiency=(0.3, 0.7, 0.8), p2p_efficiency=0.8
+)
+INFINIBAND = NetworkFit(
+    hop_us=nccl.TREE.net_hop,
+    efficiency=(0.25, 0.9, 0.96),
+    ring_step_us=(2.2, 3.5, 5),
+    step_growth=0.3,
+    ring_overlap=(1.5, 2, 1.5),
+    tree_efficiency=0.85,
+    tree_overlap=0.7,
+    p2p_efficiency=0.92,
+    p2p_overlap=1,
+    p2p_channel_gb_per_s=14,
+    p2p_channel_growth=0.8,
+    peer_us=1.5,
+    peer_fill_us=8,
+    congestion=0.01,
+)
+
+# Each network takes the fit of the one named here as its prior.
+FAMILIES = {
+    "roce": "infiniband",
+    "efa": "roce",
+    "slingshot": "roce",
+    "tcpxo": "roce",
+    "tcpx": "tcpxo",
+    "tcp": "tcpx",
+}
+
+Fit = LocalFit | NetworkFit | HarnessFit
+
+
+def names_and_values(fit: Fit) -> list[tuple[str, float]]:
+    return [
+        (name, float(value))
+        for name, values in dataclasses.asdict(fit).items()
+        for value in np.atleast_1d(values)
+    ]
+
+
+def with_values(fit: Fit, values: list[float]) -> Fit:
+    """Takes what it needs from the front of `values`."""
+    changes = {
+        name: tuple(values.pop(0) for _ in old) if isinstance(old, tuple) else values.pop(0)
+        for name, old in dataclasses.asdict(fit).items()
+    }
+    return dataclasses.replace(fit, **changes)
+
+
+def spread(name: str) -> float:
+    if name.endswith("efficiency"):
+        return 0.12
+    return 1.0 if name in ("congestion", "step_growth", "nvls_fanout") else 0.3
+
+
+def fit_to(
+    sweeps: list, priors: list[Fit], place: Callable[..., Fits], *, free_scale: bool = False
+) -> Fits:
+    """The most likely values for `priors`. `place` puts a trial of them among the other fits."""
+    if not sweeps:
+        return place(*priors)
+    names, values = zip(*(pair for fit in priors for pair in names_and_values(fit)), strict=True)
+    prior, spreads = np.log(values), np.array([spread(name) for name in names])
+    scales = np.array([free_scale and name.endswith("_us") for name in names])
+    measured = np.log(np.concatenate([sweep.times_s for sweep in sweeps]))
+
+    def trial(logs: np.ndarray) -> Fits:
+        remaining = np.exp(logs[:-1] + scales * logs[-1]).tolist()
+        return place(*(with_values(fit, remaining) for fit in priors))
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        fits = trial(logs)
+        miss = (np.log(np.concatenate([s.predict_s(fits) for s in sweeps])) - measured) / ROW_SPREAD
+        # Far misses count in proportion, not squared: real sweeps have steps that no curve fits.
+        softened = np.sign(miss) * np.sqrt(2 * (np.sqrt(1 + miss**2) - 1))
+        pull = (logs[:-1] - prior) / spreads
+        return np.concatenate([softened, pull, [logs[-1] / LATENCY_SCALE_SPREAD]])
+
+    most = [0 if name.endswith("efficiency") else math.inf for name in names]
+    start = np.append(np.minimum(prior, np.array(most) - 1e-6), 0)
+    bounds = (-math.inf, [*most, math.inf])
+    return trial(least_squares(residuals, start, bounds=bounds, ftol=1e-5).x)
+
+
+def fit_all() -> Fits:
+    sweeps = benchmark["load_sweeps"](scoring=False)
+    by_class: dict[str, list] = {}
+    for sweep in sweeps:
+        host, domains = sweep.cluster.kinds[0], sweep.cluster.ranks.domain
+        name = local_class(host) if domains[0] == domains[-1] else host.spec.network
+        by_class.setdefault(name, []).append(sweep)
+
+    def fit_network(fits: Fits, name: str) -> Fits:
+        return fit_to(
+            by_class.get(name, []),
+            [fits.network[FAMILIES[name]]],
+            lambda fit: dataclasses.replace(fits, network=fits.network | {name: fit}),
+            free_scale=True,
+        )
+
+    # NVLink's channel and LL128 rates show only in the sweeps on InfiniBand, so fit them as one.
+    fits = fit_to(
+        [s for name in ("ampere", "hopper", "blackwell", "infiniband") for s in by_class[name]],
+        [AMPERE, HOPPER, BLACKWELL, INFINIBAND, HARNESS],
+        lambda ampere, hopper, blackwell, infiniband, harness: Fits(
+            {"ampere": ampere, "hopper": hopper, "blackwell": blackwell, "pcie": PCIE},
+            {"infiniband": infiniband},
+            harness,
+        ),
+    )
+    for name in FAMILIES:
+        fits = fit_network(fits, name)
+    print(benchmark["score"](sweeps, fits))
+    return fits
+
+
+def as_toml(fits: Fits) -> str:
+    tables = {"harness": fits.harness}
+    tables |= {f"local.{name}": fit for name, fit in fits.local.items()}
+    tables |= {f"network.{name}": fit for name, fit in fits.network.items()}
+    lines = ["# Written by scripts/fit_collectives.py. fits.py says what each constant means."]
+    for title, fit in tables.items():
+        lines += ["", f"[{title}]"]
+        for name, values in dataclasses.asdict(fit).items():
+            text = ", ".join(str(float(f"{value:.4g}")) for value in np.atleast_1d(values))
+            lines.append(f"{name} = [{text}]" if isinstance(values, tuple) else f"{name} = {text}")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(as_toml(fit_all()))

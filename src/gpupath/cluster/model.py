@@ -1,0 +1,124 @@
+"""A cluster's hosts, and where a job's ranks sit on them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpupath.cluster.arrays import Ints, starts, unroll
+from gpupath.cluster.fabric import Fabric, Nics, build_fabric
+from gpupath.cluster.gpus import Gpu
+from gpupath.cluster.spec import ClusterSpec, HostSpec
+
+_PCIE3_X16_BYTES_PER_S = 15.75e9
+# What packet headers and flow control leave of a PCIe or C2C link for a large copy.
+_HOST_LINK_PAYLOAD = 0.82
+
+
+@dataclass(frozen=True, eq=False)
+class HostKind:
+    """`count` hosts that are alike and stand side by side."""
+
+    spec: HostSpec
+    gpu: Gpu
+    count: int
+
+    @property
+    def ranks(self) -> int:
+        return self.spec.used_gpus or self.spec.gpus
+
+    @property
+    def nvlink_bytes_per_s(self) -> float:
+        """Each GPU's line rate in each direction; 0 if GPUs talk over PCIe."""
+        return 0 if self.spec.nvlink == "none" else self.gpu.nvlink_gb_per_s * 1e9
+
+    @property
+    def domain_hosts(self) -> int:
+        return self.spec.nvlink_hosts if self.nvlink_bytes_per_s else 1
+
+    @property
+    def host_link_bytes_per_s(self) -> float:
+        if self.spec.c2c_gb_per_s is not None:
+            return self.spec.c2c_gb_per_s * 1e9 * _HOST_LINK_PAYLOAD
+        return _PCIE3_X16_BYTES_PER_S * 2.0 ** (self.gpu.pcie_generation - 3) * _HOST_LINK_PAYLOAD
+
+    @property
+    def nic_bytes_per_s(self) -> float:
+        return (self.spec.nic_gbps or 0) * 1e9 / 8 if self.spec.nics else 0
+
+    @property
+    def nics_per_gpu(self) -> int:
+        """How many NICs a GPU sends through, be they shared or its own."""
+        return -(-self.spec.nics // self.spec.gpus)
+
+
+@dataclass(frozen=True, eq=False)
+class Hosts:
+    """One entry a host. `first_gpu`, `first_nic` and `first_rank` end with the total."""
+
+    kind: Ints
+    domain: Ints  # The first host of its NVLink domain; without one, itself.
+    first_gpu: Ints
+    first_nic: Ints
+    first_rank: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Ranks:
+    """One entry a rank."""
+
+    host: Ints
+    kind: Ints
+    domain: Ints
+    slot: Ints  # Its GPU's number on the host.
+    rail: Ints  # The number on the host of its first NIC.
+
+
+class Cluster:
+    """Hardware, with a job of `world_size` ranks that fill its hosts in order."""
+
+    def __init__(self, spec: ClusterSpec, kinds: tuple[HostKind, ...], world_size: int) -> None:
+        self._spec = spec
+        self.name = spec.name
+        self.description = spec.description
+        self.grows = spec.grows
+        self.kinds = kinds
+        self.world_size = world_size
+
+        kind, place = unroll(np.array([kind.count for kind in kinds]))
+        gpus = np.array([kind.spec.gpus for kind in kinds])[kind]
+        nics = np.array([kind.spec.nics for kind in kinds])[kind]
+        ranks = np.array([kind.ranks for kind in kinds])[kind]
+        domain_hosts = np.array([kind.domain_hosts for kind in kinds])[kind]
+        domain = np.arange(len(kind)) - place % domain_hosts
+        first_rank = np.minimum(starts(ranks), world_size)
+        self.hosts = Hosts(kind, domain, starts(gpus), starts(nics), first_rank)
+
+        host, slot = unroll(np.diff(first_rank))
+        self.ranks = Ranks(host, kind[host], domain[host], slot, slot * nics[host] // gpus[host])
+
+        nic_host, nic_rail = unroll(nics)
+        nic_rate = np.array([float(kind.nic_bytes_per_s) for kind in kinds])[kind[nic_host]]
+        self.nics = Nics(nic_host, nic_rail, nic_rate)
+        self.fabric: Fabric = build_fabric(spec.fabric, self.nics, hosts=len(kind))
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """Plain data from which `cluster_from_spec` builds this cluster again, anywhere."""
+        return self._spec.model_dump(mode="json", exclude_none=True)
+
+    def kind_of(self, rank: int) -> HostKind:
+        return self.kinds[int(self.ranks.kind[rank])]
+
+    def gpu_of(self, rank: int) -> Gpu:
+        return self.kind_of(rank).gpu
+
+    def host_of(self, rank: int) -> int:
+        return int(self.ranks.host[rank])
+
+    def ranks_on(self, host: int) -> range:
+        return range(self.hosts.first_rank[host], self.hosts.first_rank[host + 1])
+
+    def host_link_bytes_per_s(self, rank: int) -> float:
+        """What a large copy between this GPU and host memory achieves in one direction."""
+        return self.kind_of(rank).host_link_bytes_per_s

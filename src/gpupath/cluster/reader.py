@@ -1,0 +1,173 @@
+"""Reading presets, cluster files and embedded specs, with errors that name the line and key."""
+
+import bisect
+import difflib
+import functools
+import tomllib
+from collections.abc import Callable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from gpupath.cluster.gpus import known_gpus
+from gpupath.cluster.spec import ClusterSpec, Conflict, FabricSpec, GpuSheet, HostSpec, Table
+from gpupath.errors import InputError
+from gpupath.units import MIB, format_bytes
+
+MAX_FILE_BYTES = MIB
+
+KeyPath = tuple[str | int, ...]
+_TABLES: dict[str | int, type[Table]] = {"hosts": HostSpec, "fabric": FabricSpec, "gpus": GpuSheet}
+
+
+class _BadKey(Exception):
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        self.path = path
+        self.problem = problem
+
+
+@functools.cache
+def presets() -> dict[str, ClusterSpec]:
+    tables = tomllib.loads((resources.files(__package__) / "presets.toml").read_text())
+    return {
+        name: ClusterSpec(version=1, name=name, grows=True, **table)
+        for name, table in tables.items()
+    }
+
+
+def read_spec(name_or_file: str) -> ClusterSpec:
+    if name_or_file.lower() in presets():
+        return presets()[name_or_file.lower()]
+    path = Path(name_or_file)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {format_bytes(MAX_FILE_BYTES)}; name a cluster file")
+        document = tomllib.loads(text)
+    except FileNotFoundError:
+        raise InputError(
+            f"unknown cluster {name_or_file!r}: it is neither a file nor a preset; "
+            f"name a cluster file or one of {', '.join(presets())}"
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; name a cluster file") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}; mend that line") from error
+    return check_spec({"name": path.stem} | document, lambda key: f"{path}:{_line_of(text, key)}")
+
+
+def check_spec(document: Mapping[str, Any], place_of: Callable[[KeyPath], str]) -> ClusterSpec:
+    """Validate a whole spec. `place_of` says, for a message, where a key was written."""
+    try:
+        spec = _validate(document)
+        _check_gpus(spec)
+    except _BadKey as bad:
+        key = ".".join(part for part in bad.path if isinstance(part, str))
+        raise InputError(f"{place_of(bad.path)}: {key}: {bad.problem}") from None
+    return spec
+
+
+def _validate(document: Mapping[str, Any]) -> ClusterSpec:
+    if "version" not in document:
+        raise _BadKey(("version",), "missing; begin the file with version = 1")
+    if document["version"] != 1:
+        raise _BadKey(
+            ("version",),
+            f"this gpupath reads version 1, not {document['version']!r}; "
+            "write version = 1, or upgrade gpupath",
+        )
+    hosts = document.get("hosts")
+    if not isinstance(hosts, list):
+        raise _BadKey(("hosts",), "describe each kind of host under a line [[hosts]]")
+    try:
+        return ClusterSpec.model_validate(
+            {**document, "hosts": [_fill_in(index, host) for index, host in enumerate(hosts)]}
+        )
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, and is the more useful of the two to name.
+        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+        raise _explain(first) from None
+
+
+def _fill_in(index: int, host: object) -> object:
+    """Give a host that is `like` a preset's the keys that it leaves out."""
+    if not isinstance(host, dict) or "like" not in host:
+        return host
+    own = dict(host)
+    like = str(own.pop("like")).lower()
+    if like not in presets():
+        raise _BadKey(
+            ("hosts", index, "like"), f"unknown preset {like!r}; name one of {', '.join(presets())}"
+        )
+    return presets()[like].hosts[0].model_dump() | own
+
+
+def _explain(error: ErrorDetails) -> _BadKey:
+    path = error["loc"]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, Conflict):
+        return _BadKey((*path, cause.key), str(cause))
+    if error["type"] == "missing":
+        return _BadKey(path, "missing from this table; add it")
+    if error["type"] == "extra_forbidden":
+        keys = list((_TABLES[path[0]] if len(path) > 1 else ClusterSpec).model_fields)
+        keys += ["like"] if path[0] == "hosts" else []
+        close = difflib.get_close_matches(str(path[-1]).lower(), keys, n=1)
+        mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(keys)}"
+        return _BadKey(path, f"unknown key; {mend}")
+    expected = {
+        "model_type": "should be a table",
+        "string_pattern_mismatch": "should be a plain name on one line",
+    }.get(error["type"], error["msg"].removeprefix("Input "))
+    return _BadKey(path, f"{expected}, not {error['input']!r}")
+
+
+def _check_gpus(spec: ClusterSpec) -> None:
+    power_w = {name: gpu.power_w for name, gpu in known_gpus().items()}
+    power_w |= {name.lower(): sheet.power_w for name, sheet in spec.gpus.items()}
+    for index, host in enumerate(spec.hosts):
+        most_w = power_w.get(host.gpu.lower())
+        if most_w is None:
+            raise _BadKey(
+                ("hosts", index, "gpu"),
+                f"unknown GPU {host.gpu!r}; name one of {', '.join(power_w)}, "
+                "or define it in a table [gpus.NAME]",
+            )
+        if host.power_limit_w is not None and host.power_limit_w > most_w:
+            raise _BadKey(
+                ("hosts", index, "power_limit_w"),
+                f"{host.gpu} draws at most {most_w:g} W; lower it",
+            )
+
+
+def _line_of(text: str, path: KeyPath) -> int:
+    """The line that sets a key or, if none does, that opens its table.
+
+    tomllib keeps no positions, so find the shortest beginning of the file that holds the key.
+    """
+    lines = text.split("\n")
+
+    def depth_within(count: int) -> int:
+        """How much of the path exists once the statement on line `count` has ended."""
+        try:
+            value: Any = tomllib.loads("\n".join(lines[:count]))
+        except tomllib.TOMLDecodeError:
+            return -1
+        for depth, part in enumerate(path):
+            try:
+                value = value[part]
+            except (LookupError, TypeError):
+                return depth
+        return len(path)
+
+    def depth_after(line: int) -> int:
+        return next(depth for depth in map(depth_within, range(line, len(lines) + 1)) if depth >= 0)
+
+    numbers = range(1, len(lines) + 1)
+    return numbers[bisect.bisect_left(numbers, depth_within(len(lines)), key=depth_after)]

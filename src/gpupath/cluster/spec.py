@@ -1,0 +1,119 @@
+"""The cluster file's schema. docs/clusters.md explains each key."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_GPUS = 131_072
+MAX_NVLINK_DOMAIN_GPUS = 576
+
+Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpxo", "tcpx", "tcp"]
+Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
+PerHost = Annotated[int, Field(ge=1, le=64)]
+Positive = Annotated[float, Field(ge=1e-3, le=1e6)]
+Rate = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class Conflict(ValueError):
+    """Keys that are each well formed but disagree. `key` is the one to change."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class GpuSheet(Table):
+    """A GPU that gpupath does not know, from its data sheet."""
+
+    product: str | None = None
+    memory_gib: Positive
+    hbm_gb_per_s: Positive
+    sms: Count
+    compute_capability: Annotated[
+        list[Annotated[int, Field(ge=0, le=99)]], Field(min_length=2, max_length=2)
+    ]
+    fp32_tflops: Positive
+    tf32_tflops: Rate = 0
+    bf16_tflops: Positive
+    fp8_tflops: Rate = 0
+    fp4_tflops: Rate = 0
+    int8_tops: Rate = 0
+    nvlink_gb_per_s: Rate = 0
+    pcie_generation: Annotated[int, Field(ge=3, le=7)] = 5
+    power_w: Positive
+
+
+class HostSpec(Table):
+    """`count` hosts that are alike."""
+
+    count: Count = 1
+    gpu: str
+    gpus: PerHost
+    used_gpus: PerHost | None = None
+    power_limit_w: Positive | None = None
+    nvlink: Literal["switch", "mesh", "none"] = "switch"
+    nvlink_hosts: Count = 1
+    c2c_gb_per_s: Positive | None = None
+    cpu: Literal["intel", "amd", "arm"] = "intel"
+    sockets: Annotated[int, Field(ge=1, le=2)] = 2
+    socket_gb_per_s: Positive = 22
+    nics: Annotated[int, Field(ge=0, le=64)]
+    nic_gbps: Positive | None = None
+    nic_attach: Literal["pcie-switch", "cpu"] = "pcie-switch"
+    network: Network = "infiniband"
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.used_gpus is not None and self.used_gpus > self.gpus:
+            raise Conflict("used_gpus", f"these hosts have only {self.gpus} GPUs")
+        if self.nics and self.nic_gbps is None:
+            raise Conflict("nics", "NICs need a rate; add one, such as nic_gbps = 400")
+        if self.nics and self.gpus % self.nics and self.nics % self.gpus:
+            raise Conflict(
+                "nics", f"NICs are shared evenly; give a divisor or a multiple of {self.gpus}"
+            )
+        if self.nvlink_hosts > 1 and self.nvlink != "switch":
+            raise Conflict("nvlink_hosts", 'NVLink between hosts needs nvlink = "switch"')
+        if self.nvlink_hosts * self.gpus > MAX_NVLINK_DOMAIN_GPUS:
+            raise Conflict(
+                "nvlink_hosts", f"an NVLink domain holds at most {MAX_NVLINK_DOMAIN_GPUS} GPUs"
+            )
+        return self
+
+
+class FabricSpec(Table):
+    kind: Literal["rail-optimised", "rail-only", "leaf-spine", "torus"] = "rail-optimised"
+    hosts_per_leaf: Count | None = None
+    spines: Annotated[int, Field(ge=1, le=256)] | None = None
+    oversubscription: Annotated[float, Field(ge=1, le=1000)] = 1
+    routing: Literal["adaptive", "ecmp"] = "adaptive"
+    shape: (
+        Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=6)] | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.kind == "torus" and self.shape is None:
+            raise Conflict("kind", "a torus needs a shape; add one, such as shape = [4, 4]")
+        unused = {
+            "torus": ("hosts_per_leaf", "spines", "routing"),
+            "rail-only": ("hosts_per_leaf", "spines", "routing", "oversubscription", "shape"),
+        }.get(self.kind, ("shape",))
+        for key in unused:
+            if getattr(self, key) != FabricSpec.model_fields[key].default:
+                raise Conflict(key, f"it means nothing in a {self.kind} fabric; remove it")
+        return self
+
+
+class ClusterSpec(Table):
+    version: Literal[1]
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
+    description: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")] = ""
+    grows: bool = False
+    hosts: Annotated[list[HostSpec], Field(min_length=1)]
+    fabric: FabricSpec = FabricSpec()
+    gpus: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], GpuSheet] = {}

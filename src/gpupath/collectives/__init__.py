@@ -1,0 +1,6 @@
+"""NCCL's collectives: which schedule it picks, what moves where, and how long that takes."""
+
+from gpupath.collectives.model import Collectives, Transfer
+from gpupath.collectives.settings import NcclSettings
+
+__all__ = ["Collectives", "NcclSettings", "Transfer"]

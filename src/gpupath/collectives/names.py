@@ -1,0 +1,61 @@
+"""The operations, algorithms and protocols of NCCL."""
+
+import enum
+
+from gpupath.errors import InputError
+
+
+class Op(enum.StrEnum):
+    ALL_REDUCE = "all_reduce"
+    ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
+    BROADCAST = "broadcast"
+    REDUCE = "reduce"
+    BARRIER = "barrier"  # An all-reduce with nothing to say.
+    ALL_TO_ALL = "all_to_all"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    SEND_RECV = "send_recv"  # From a group's first rank to its second.
+    SHIFT = "shift"  # Every rank sends to the next, as nccl-tests' sendrecv does.
+
+
+# NCCL runs these as plain sends and receives, and chooses no algorithm for them.
+POINT_TO_POINT = frozenset({Op.ALL_TO_ALL, Op.GATHER, Op.SCATTER, Op.SEND_RECV, Op.SHIFT})
+ROOTED = frozenset({Op.BROADCAST, Op.REDUCE, Op.GATHER, Op.SCATTER})
+
+
+class Algorithm(enum.StrEnum):
+    TREE = "Tree"
+    RING = "Ring"
+    NVLS = "NVLS"
+    NVLS_TREE = "NVLSTree"
+    PAT = "PAT"
+    DIRECT = "Direct"
+    LOCAL = "Local"  # A group of one rank.
+
+
+class Protocol(enum.StrEnum):
+    LL = "LL"
+    LL128 = "LL128"
+    SIMPLE = "Simple"
+
+    def pick(self, by_protocol: tuple[float, float, float]) -> float:
+        return by_protocol[_PLACE[self]]
+
+
+_PLACE = {protocol: place for place, protocol in enumerate(Protocol)}
+
+
+def squeeze(name: str) -> str:
+    """One form for AllReduce, allreduce, all-reduce and all_reduce."""
+    return name.strip().lower().replace("_", "").replace("-", "")
+
+
+_OPS = {squeeze(op): op for op in Op}
+
+
+def find_op(name: str) -> Op:
+    op = _OPS.get(squeeze(name).removesuffix("perf"))
+    if op is None:
+        raise InputError(f"unknown collective {name!r}; name one of {', '.join(Op)}")
+    return op

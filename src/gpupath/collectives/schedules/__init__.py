@@ -1,0 +1,24 @@
+"""Algorithms with their rank orders. Ranks here are places in the group, counted from 0."""
+
+from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, UniformPhase
+from gpupath.collectives.schedules.direct import AllToAll, Sends
+from gpupath.collectives.schedules.nvls import Nvls
+from gpupath.collectives.schedules.pat import Pat
+from gpupath.collectives.schedules.ring import Rings
+from gpupath.collectives.schedules.tree import NO_PARENT, Trees, double_binary_tree
+
+__all__ = [
+    "NO_PARENT",
+    "Action",
+    "AllToAll",
+    "Nvls",
+    "Pat",
+    "Phase",
+    "Rings",
+    "Schedule",
+    "Sends",
+    "Step",
+    "Trees",
+    "UniformPhase",
+    "double_binary_tree",
+]

@@ -1,0 +1,65 @@
+"""Operations that are plain sends and receives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupath.cluster.arrays import Ints
+from gpupath.collectives.names import Op
+from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, UniformPhase
+
+
+@dataclass(frozen=True)
+class AllToAll(Schedule):
+    """A rank's own piece never moves, so copying it is no step."""
+
+    ranks: int
+
+    @property
+    def pieces(self) -> int:
+        return self.ranks
+
+    def phases(self, size_bytes: float) -> list[UniformPhase]:
+        return [UniformPhase(self.ranks, size_bytes / self.ranks)]
+
+    def steps(self, rank: int) -> list[Step]:
+        steps = []
+        for distance in range(1, self.ranks):
+            ahead, behind = (rank + distance) % self.ranks, (rank - distance) % self.ranks
+            steps += [
+                Step(Action.SEND, ahead, 0, [ahead]),
+                Step(Action.RECEIVE, behind, 0, [behind]),
+            ]
+        return steps
+
+
+@dataclass(frozen=True)
+class Sends(Schedule):
+    """Send/receive, shift, gather or scatter: one message an edge, all at once."""
+
+    op: Op
+    ranks: int
+    root: int = 0
+
+    @property
+    def pieces(self) -> int:
+        return self.ranks if self.op in (Op.GATHER, Op.SCATTER) else 1
+
+    def phases(self, size_bytes: float) -> list[Phase]:
+        src, dst, _ = self._messages()
+        return [Phase.even(src, dst, size_bytes / self.pieces, 0, depth=1)]
+
+    def steps(self, rank: int) -> list[Step]:
+        messages = np.stack(self._messages(), axis=1).tolist()
+        return [
+            Step(Action.SEND, dst, 0, [piece]) for src, dst, piece in messages if src == rank
+        ] + [Step(Action.RECEIVE, src, 0, [piece]) for src, dst, piece in messages if dst == rank]
+
+    def _messages(self) -> tuple[Ints, Ints, Ints]:
+        """The source, destination and piece of each."""
+        if self.op in (Op.SEND_RECV, Op.SHIFT):
+            src = np.arange(self.ranks if self.op == Op.SHIFT else 1)
+            return src, (src + 1) % self.ranks, np.zeros_like(src)
+        others = np.delete(np.arange(self.ranks), self.root)
+        root = np.full_like(others, self.root)
+        return (others, root, others) if self.op == Op.GATHER else (root, others, others)

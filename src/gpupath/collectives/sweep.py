@@ -1,0 +1,113 @@
+"""What nccl-tests should print: one op over all of a job's ranks, size after size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpupath.cluster import Cluster
+from gpupath.collectives.fits import HarnessFit, shipped_fits
+from gpupath.collectives.model import Collectives, Transfer
+from gpupath.collectives.names import Op, find_op
+from gpupath.collectives.settings import NcclSettings
+from gpupath.errors import InputError
+
+SWEEP_SIZES = tuple(1 << power for power in range(3, 35))  # nccl-tests' -b 8 -e 16G -f 2
+
+
+@dataclass(frozen=True)
+class Row:
+    size_bytes: int
+    time_s: float
+    algorithm: str
+    protocol: str
+    channels: int
+    algbw_gb_per_s: float
+    busbw_gb_per_s: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    op: str
+    cluster: str
+    gpu: str
+    world_size: int
+    hosts: int
+    rows: tuple[Row, ...]
+    warnings: tuple[str, ...]
+    figures: str = "modelled"
+
+
+def sweep(
+    op: str,
+    cluster: Cluster,
+    settings: NcclSettings,
+    *,
+    sizes: Sequence[int] = SWEEP_SIZES,
+    gpus_per_process: int = 1,
+) -> Sweep:
+    named, ranks = find_op(op), cluster.world_size
+    if ranks < 2:
+        raise InputError("a collective needs two GPUs or more; raise --gpus")
+    if not 1 <= gpus_per_process <= len(cluster.ranks_on(0)):
+        raise InputError(
+            f"--gpus-per-process {gpus_per_process}: give 1 to {len(cluster.ranks_on(0))}, "
+            "the job's GPUs on one host"
+        )
+    collectives = Collectives(cluster, settings)
+    rows = []
+    for size_bytes in sizes:
+        transfer = over_all_ranks(collectives, named, size_bytes, ranks)
+        time_s = back_to_back_s(transfer, gpus_per_process, shipped_fits().harness)
+        algbw = size_bytes / time_s / 1e9
+        busbw = algbw * _bus_factor(named, ranks)
+        rows.append(
+            Row(
+                size_bytes,
+                time_s,
+                transfer.algorithm,
+                transfer.protocol,
+                transfer.sms,
+                algbw,
+                busbw,
+            )
+        )
+    used = [cluster.kinds[kind] for kind in sorted(set(cluster.ranks.kind.tolist()))]
+    return Sweep(
+        op=named.value,
+        cluster=cluster.name,
+        gpu=" + ".join(dict.fromkeys(kind.gpu.name for kind in used)),
+        world_size=ranks,
+        hosts=cluster.host_of(ranks - 1) + 1,
+        rows=tuple(rows),
+        warnings=unmeasured_parts(cluster),
+    )
+
+
+def over_all_ranks(collectives: Collectives, op: Op, size_bytes: int, ranks: int) -> Transfer:
+    runs_as = Op.SHIFT if op == Op.SEND_RECV else op
+    return collectives.transfer(runs_as, size_bytes, (tuple(range(ranks)),))
+
+
+def back_to_back_s(transfer: Transfer, gpus_per_process: int, harness: HarnessFit) -> float:
+    """nccl-tests launches without waiting, so it sees the slower of the host and the GPU."""
+    launch_us = harness.launch_us + harness.launch_channel_us * transfer.sms
+    return max(transfer.latency_s + transfer.drain_s, gpus_per_process * launch_us * 1e-6)
+
+
+def unmeasured_parts(cluster: Cluster) -> tuple[str, ...]:
+    """Warnings about hardware of the job on which no constant was fitted."""
+    warnings = []
+    several_nodes = cluster.ranks.domain[0] != cluster.ranks.domain[-1]
+    for kind in (cluster.kinds[kind] for kind in sorted(set(cluster.ranks.kind.tolist()))):
+        if kind.gpu.from_data_sheet:
+            warnings.append(f"{kind.gpu.name} is known only from its data sheet")
+        if kind.ranks > 1 and not kind.nvlink_bytes_per_s:
+            warnings.append("no measurement stands behind collectives over PCIe")
+        if several_nodes and kind.spec.network == "tcp":
+            warnings.append("no measurement stands behind collectives over plain TCP")
+    return tuple(dict.fromkeys(warnings))
+
+
+def _bus_factor(op: Op, ranks: int) -> float:
+    if op in (Op.BROADCAST, Op.REDUCE, Op.SEND_RECV, Op.SHIFT):
+        return 1
+    return (2 if op in (Op.ALL_REDUCE, Op.BARRIER) else 1) * (ranks - 1) / ranks

@@ -1,0 +1,106 @@
+"""How long a choice takes: what the links and SMs give it, and the latency on top."""
+
+import numpy as np
+
+from gpupath.cluster.arrays import Floats
+from gpupath.cluster.links import LinkKind
+from gpupath.collectives.chooser import Choice
+from gpupath.collectives.fits import Fits, local_class
+from gpupath.collectives.names import Algorithm, Op, Protocol
+from gpupath.collectives.nccl_tables import PAT_RANK_US
+from gpupath.collectives.plan import Plan
+from gpupath.units import MIB
+
+_NET_BUFFER_BYTES = MIB  # Eight chunks of 128 KiB a connection.
+_PAYLOAD_SHARE = (1 / 2, 120 / 128, 1)  # The rest of the wire's bytes are flags.
+
+
+class Timer:
+    """For one choice on one layout."""
+
+    def __init__(self, op: Op, plan: Plan, choice: Choice, fits: Fits) -> None:
+        self._op, self._choice = op, choice
+        self._shape = plan.layout.shape
+        self._graphs = plan.chooser.graphs
+        self._local = fits.local[local_class(self._shape.gpu_host)]
+        self._net = fits.network[self._shape.nic_host.spec.network]
+        self._direct = choice.algorithm == Algorithm.DIRECT
+        self._nvls = choice.algorithm in (Algorithm.NVLS, Algorithm.NVLS_TREE)
+        self._peers = 1 if op in (Op.SEND_RECV, Op.SHIFT) else self._shape.ranks
+        self.traffic = plan.traffic(choice.algorithm)
+
+    def efficiencies(self) -> Floats:
+        """The share of each kind of link that becomes payload."""
+        shape, protocol, net = self._shape, self._choice.protocol, self._net
+        local = protocol.pick(self._local.efficiency)
+        network = protocol.pick(net.efficiency)
+        host = protocol.pick(_PAYLOAD_SHARE)
+        if self._direct:
+            local, network, host = self._local.p2p_efficiency, net.p2p_efficiency, 1
+            if self._op == Op.ALL_TO_ALL:
+                network /= shape.nodes**net.congestion
+        elif self._choice.algorithm != Algorithm.RING and shape.nodes > 2:
+            network *= net.tree_efficiency  # A NIC that serves several peers at once.
+        if self._nvls:
+            local = self._nvls_efficiency()
+        by_kind = {
+            LinkKind.NVLINK: local * shape.nvlink_share,
+            LinkKind.HOST: host if shape.has_nvlink or shape.per_node == 1 else local,
+            LinkKind.SOCKET: local,
+            LinkKind.NIC: network,
+            LinkKind.FABRIC: network,
+        }
+        return np.array([by_kind[kind] for kind in LinkKind])
+
+    def least_s_per_byte(self) -> float:
+        """The pace that its channels keep, however idle the links."""
+        shape, choice, net = self._shape, self._choice, self._net
+        protocol = Protocol.SIMPLE if self._direct else choice.protocol
+        channel_rate = protocol.pick(self._local.channel_gb_per_s) * 1e9
+        if self._nvls:  # NCCL gives NVLS just the channels that fill the link.
+            link_rate = shape.gpu_host.nvlink_bytes_per_s * self._nvls_efficiency()
+            channel_rate = link_rate / self._graphs.generation.nvls_channels[0]
+        elif choice.algorithm == Algorithm.TREE:
+            channel_rate *= net.tree_efficiency
+        pace = self.traffic.busiest_rank_bytes / (choice.channels * channel_rate)
+        if self._direct and shape.nodes > 1:
+            peer_rate = net.p2p_channel_gb_per_s * choice.peer_channels**net.p2p_channel_growth
+            pace = max(pace, 1 / (self._peers * peer_rate * 1e9))
+        return pace
+
+    def latency_s(self, size_bytes: int, drain_s: float) -> float:
+        """The time beyond `drain_s`, which is what its bytes take with the links to themselves."""
+        latency_us, overlap = self._latency_us_and_overlap(size_bytes)
+        return float(((latency_us * 1e-6) ** overlap + drain_s**overlap) ** (1 / overlap) - drain_s)
+
+    def _nvls_efficiency(self) -> float:
+        fanout = max(self._shape.per_node / 8, 1)
+        return float(self._local.nvls_efficiency / fanout**self._local.nvls_fanout)
+
+    def _latency_us_and_overlap(self, size_bytes: int) -> tuple[float, float]:
+        shape, choice, local, net = self._shape, self._choice, self._local, self._net
+        protocol, depth = choice.protocol, self.traffic.depth
+        base_us = protocol.pick(local.base_us)
+        local_us = local.nvls_hop_us if self._nvls else protocol.pick(local.hop_us)
+        if shape.nodes == 1:
+            return base_us + depth * local_us, local.overlap
+
+        if self._direct:
+            filled = min(size_bytes / self._peers / _NET_BUFFER_BYTES, 1)
+            far_peers = max(self._peers - shape.per_node, 1)
+            peers_us = far_peers * (net.peer_us + filled * net.peer_fill_us)
+            return base_us + Protocol.LL.pick(net.hop_us) + peers_us, net.p2p_overlap
+
+        net_us, overlap = protocol.pick(net.hop_us), net.tree_overlap
+        if choice.algorithm == Algorithm.PAT:
+            return base_us + depth * net_us + shape.ranks * PAT_RANK_US, overlap
+        if choice.algorithm != Algorithm.RING:
+            net_hops = 2 * shape.tree_levels
+        else:
+            net_hops = (shape.nodes - 1) * (2 if self._op == Op.ALL_REDUCE else 1)
+            if self._op not in (Op.BROADCAST, Op.REDUCE):
+                # Every step of a lap crosses the network somewhere, so its pace holds them all.
+                step_us = protocol.pick(net.ring_step_us) * choice.channels**net.step_growth
+                local_us, net_us = max(local_us, step_us), max(net_us, step_us)
+                overlap = protocol.pick(net.ring_overlap)
+        return base_us + (depth - net_hops) * local_us + net_hops * net_us, overlap

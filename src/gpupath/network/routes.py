@@ -1,0 +1,160 @@
+"""Which links lie between ranks. Every call routes whole arrays of pairs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpupath.cluster import Cluster
+from gpupath.cluster.arrays import Floats, Ints, starts, sum_by, unroll
+from gpupath.cluster.links import LinkKind, Links
+from gpupath.errors import InputError
+from gpupath.network.flows import Paths
+
+SWITCH = -1  # In place of a rank: the NVSwitch of the other end's domain.
+
+
+@dataclass(frozen=True, eq=False)
+class Hops:
+    """A sparse table: whatever `row` stands for puts `weight` on `link`."""
+
+    row: Ints
+    link: Ints
+    weight: Floats
+
+    @staticmethod
+    def whole(row: Ints, link: Ints) -> "Hops":
+        return Hops(row, link, np.ones(len(row)))
+
+    @staticmethod
+    def join(parts: Sequence["Hops"]) -> "Hops":
+        return Hops(
+            np.concatenate([part.row for part in parts]),
+            np.concatenate([part.link for part in parts]),
+            np.concatenate([part.weight for part in parts]),
+        )
+
+    def charge(self, owner: Ints, amount: Floats | None = None) -> "Hops":
+        """Give each row's hops to its owner, times its amount."""
+        weight = self.weight if amount is None else self.weight * amount[self.row]
+        return Hops(owner[self.row], self.link, weight)
+
+    def merged(self) -> "Hops":
+        """One entry for each row and link, sorted by both."""
+        keys, weight = sum_by(self.row << 32 | self.link, self.weight)
+        return Hops(keys >> 32, keys & 0xFFFFFFFF, weight)
+
+    def paths(self, rows: int) -> Paths:
+        hops = self.merged()
+        return Paths(starts(np.bincount(hops.row, minlength=rows)), hops.link, hops.weight)
+
+
+def ecmp_hash(src: Ints, dst: Ints, connection: Ints | int) -> Ints:
+    """A switch's hash of each connection: well mixed, not negative, the same on every run."""
+    mixed = (src << 44 ^ dst << 24 ^ connection).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return np.asarray((mixed ^ mixed >> np.uint64(31)) >> np.uint64(1), dtype=np.int64)
+
+
+class Router:
+    """A route between domains has three parts: out through NICs, across the fabric, and in."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.links = Links(cluster)
+        kinds, ranks = cluster.kinds, cluster.ranks
+        self._gpu = cluster.hosts.first_gpu[ranks.host] + ranks.slot
+        self._first_nic = cluster.hosts.first_nic[ranks.host] + ranks.rail
+        self._nics = np.array([kind.nics_per_gpu for kind in kinds])[ranks.kind]
+        self._nvlink = np.array([kind.nvlink_bytes_per_s > 0 for kind in kinds])[ranks.kind]
+        sockets, gpus = np.array([(kind.spec.sockets, kind.spec.gpus) for kind in kinds]).T
+        self._socket = ranks.slot * sockets[ranks.kind] // gpus[ranks.kind]
+        # A GPU with several NICs stripes over them. This many lanes divide evenly among any GPU's.
+        self._lanes = math.lcm(*(max(kind.nics_per_gpu, 1) for kind in kinds))
+        # Each rank's first leaf; -1 if it has no NIC.
+        self.leaf = np.append(cluster.fabric.leaf_of_nic, -1)[
+            np.where(self._nics > 0, self._first_nic, -1)
+        ]
+
+    def inside(self, src: Ints, dst: Ints) -> Hops:
+        """Between different GPUs of one NVLink domain or, without NVLink, of one host."""
+        nvlink = self._nvlink[np.maximum(src, dst)]
+        kind_offset = np.where(nvlink, 0, self.links.first(LinkKind.HOST))
+        out, into = np.flatnonzero(src != SWITCH), np.flatnonzero(dst != SWITCH)
+        sending = self.links.outward(LinkKind.NVLINK, self._gpu[src[out]]) + kind_offset[out]
+        arriving = self.links.inward(LinkKind.NVLINK, self._gpu[dst[into]]) + kind_offset[into]
+        far = np.flatnonzero(~nvlink & (self._socket[src] != self._socket[dst]))
+        socket = self.links.outward(LinkKind.SOCKET, self.cluster.ranks.host[src[far]])
+        return Hops.whole(
+            np.concatenate([out, into, far]),
+            np.concatenate([sending, arriving, socket + self._socket[src[far]]]),
+        )
+
+    def through_nics(self, ranks: Ints, *, inward: bool) -> Hops:
+        """Between GPUs and their leaves."""
+        self._require_nics(ranks)
+        link_of = self.links.inward if inward else self.links.outward
+        row, lane = unroll(self._nics[ranks])
+        nics = link_of(LinkKind.NIC, self._first_nic[ranks[row]] + lane)
+        return Hops.join(
+            [
+                Hops.whole(np.arange(len(ranks)), link_of(LinkKind.HOST, self._gpu[ranks])),
+                Hops(row, nics, 1 / self._nics[ranks[row]]),
+            ]
+        )
+
+    def across(self, src: Ints, dst: Ints, choice: Ints) -> Hops:
+        """Between the leaves of two GPUs, by the equal-cost path that `choice` picks."""
+        self._require_nics(np.concatenate([src, dst]))
+        fabric = self.cluster.fabric
+        row, lane = unroll(np.full(len(src), self._lanes))
+        src_leaf, dst_leaf = (
+            fabric.leaf_of_nic[self._first_nic[end[row]] + lane % self._nics[end[row]]]
+            for end in (src, dst)
+        )
+        cut = row[~fabric.joins(src_leaf, dst_leaf)]
+        if len(cut):
+            raise InputError(
+                f"{self.cluster.name} has no route from rank {src[cut[0]]} to rank {dst[cut[0]]}: "
+                "they are on different rails of a rail-only fabric, and no GPU of their group "
+                "relays between rails (PXN); keep the group on one rail, leave PXN on, "
+                'or use kind = "rail-optimised"'
+            )
+        which, link = fabric.hops(src_leaf, dst_leaf, (choice[row] + lane) % fabric.choices)
+        link = link + self.links.first(LinkKind.FABRIC)
+        return Hops(row[which], link, np.full(len(link), 1 / self._lanes))
+
+    def spread(self, hops: Hops) -> Hops:
+        """Share hops in the fabric evenly among the equal-cost paths, as very many flows do."""
+        choices, first = self.cluster.fabric.choices, self.links.first(LinkKind.FABRIC)
+        taken = (hops.link - first) // 2 % choices
+        pooled = Hops(hops.row, hops.link - 2 * taken, hops.weight).merged()
+        entry, choice = unroll(np.full(len(pooled.row), choices))
+        return Hops(
+            pooled.row[entry], pooled.link[entry] + 2 * choice, pooled.weight[entry] / choices
+        )
+
+    def paths(self, src: Ints, dst: Ints) -> Paths:
+        """Every equal-cost path of each pair in turn, as `finish_times` takes them."""
+        pair, choice = unroll(np.full(len(src), self.cluster.fabric.choices))
+        src, dst = src[pair], dst[pair]
+        domain = self.cluster.ranks.domain
+        near = np.flatnonzero((domain[src] == domain[dst]) & (src != dst))
+        far = np.flatnonzero(domain[src] != domain[dst])
+        parts = [
+            self.inside(src[near], dst[near]).charge(near),
+            self.through_nics(src[far], inward=False).charge(far),
+            self.across(src[far], dst[far], choice[far]).charge(far),
+            self.through_nics(dst[far], inward=True).charge(far),
+        ]
+        return Hops.join(parts).paths(len(pair))
+
+    def _require_nics(self, ranks: Ints) -> None:
+        lacking = ranks[self._nics[ranks] == 0]
+        if len(lacking):
+            raise InputError(
+                f"{self.cluster.name} has no route out of host {self.cluster.host_of(lacking[0])}: "
+                "it has no NIC; set nics and nic_gbps for it"
+            )
