@@ -34,7 +34,8 @@ AMPERE = LocalFit(
     p2p_efficiency=0.77,
     nvls_hop_us=(nccl.NVLS_US - nccl.RING.base[2]) / 2,
     nvls_efficiency=0.68,
-    nvls_fanout=0.1,
+    nvls_decay=0.1,
+    nvls_fill=0.5,
 )
 HOPPER = dataclasses.replace(AMPERE, efficiency=(0.31, 0.76, 0.82), channel_gb_per_s=(6, 18, 20))
 BLACKWELL = dataclasses.replace(AMPERE, channel_gb_per_s=(9, 22, 26), nvls_efficiency=0.6)
@@ -91,7 +92,7 @@ def with_values(fit: Fit, values: list[float]) -> Fit:
 def spread(name: str) -> float:
     if name.endswith("efficiency"):
         return 0.12
-    return 1.0 if name in ("congestion", "step_growth", "nvls_fanout") else 0.3
+    return 1.0 if name in ("congestion", "step_growth", "nvls_decay", "nvls_fill") else 0.3
 
 
 def fit_to(

@@ -1,9 +1,34 @@
 """Sizes and times as people read them."""
 
+import itertools
+from collections.abc import Iterable
+
+import re
+from decimal import Decimal
+
+from gpupath.errors import InputError
+
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 NS_PER_S = 1_000_000_000
+
+_MAX_SIZE_BYTES = 1 << 44
+
+
+def parse_bytes(text: str, flag: str) -> int:
+    """Read 1048576, 256MiB or 1.5GB. A bare K, M, G or T is binary, as in nccl-tests."""
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?(?:e\d\d?)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower()
+    )
+    if match is None:
+        raise InputError(f"{flag} {text}: give bytes, or a size such as 64K, 256MiB or 1G")
+    number, prefix, suffix = match.groups()
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    size_bytes: Decimal = Decimal(number) * (1000 if suffix == "b" else KIB) ** power
+    if size_bytes > _MAX_SIZE_BYTES:
+        raise InputError(f"{flag} {text}: give at most {format_bytes(_MAX_SIZE_BYTES)}")
+    return round(size_bytes)
 
 
 def format_bytes(size_bytes: float) -> str:
@@ -19,3 +44,16 @@ def format_seconds(seconds: float) -> str:
     if abs(seconds) >= 1e-3:
         return f"{seconds * 1e3:.1f} ms"
     return f"{seconds * 1e6:.1f} µs" if seconds else "0"
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-7, 16", cut short after a few ranges."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run]
+        for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if len(shown) > 4:
+        shown[3:-1] = ["..."]
+    return f"rank{'s' * (len(ordered) > 1)} {', '.join(shown)}"

@@ -27,7 +27,8 @@ class LocalFit:
     p2p_efficiency: float
     nvls_hop_us: float
     nvls_efficiency: float
-    nvls_fanout: float  # Past 8 GPUs, that efficiency falls by this power of their number.
+    nvls_decay: float  # Past 8 GPUs, that efficiency falls by this power of their number.
+    nvls_fill: float  # How much longer the first round of chunks takes, with nothing to overlap.
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from gpupath.collectives.settings import NcclSettings
 _MAX_SEARCHED = 16
 _MAX_NVLS_HEADS = 32
 _PCIE3_GB_PER_S = 12
-# NCCL stops trying slower channels once it has a good answer. This margin stands for that.
-_WORTH_SLOWING = 1.03
 
 
 @dataclass(frozen=True)
@@ -85,14 +83,16 @@ def _nic_rate(shape: Shape) -> float:
 
 
 def _pack(speeds: tuple[float, ...], room: float, *, nics: int, nic_rate: float) -> Graph:
-    """The fastest channels that fill the links best; slower ones win only by carrying more."""
-    best = Graph(1, speeds[-1], speeds[-1])
+    """The channels that carry most. Like NCCL, try none under about half the best one's speed."""
+    best = Graph(0, 0, 0)
     for speed in speeds:
+        if speed <= 0.49 * best.intra:
+            break
         per_nic = int(min(nic_rate / speed, _MAX_SEARCHED))
         count = int(min(room / speed, nics * per_nic, _MAX_SEARCHED))
-        if count * speed > best.count * best.intra * _WORTH_SLOWING:
+        if count * speed > best.count * best.intra:
             best = Graph(count, speed, speed)
-    return best
+    return best if best.count else Graph(1, speeds[-1], speeds[-1])
 
 
 def _fastest(speeds: tuple[float, ...], room: float) -> float:

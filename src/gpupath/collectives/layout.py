@@ -87,7 +87,7 @@ class Layout:
         if self.shape.nodes == 1:
             return self.by_node[None, :]
         node, step = unroll(self.node_size)
-        ring = np.arange(min(most, self._head_count.max()))[:, None]
+        ring = np.arange(min(most, int(self._head_count.max())))[:, None]
         entry = self._heads[starts(self._head_count)[node] + ring % self._head_count[node]]
         start = self.node_start[node]
         return np.asarray(self.by_node[start + (entry - start - step) % self.node_size[node]])
@@ -96,7 +96,7 @@ class Layout:
         """Two trees a ring: its chain inside each node, and the chains' first members joined."""
         orders = self.rings(most)
         # Each place in an order has the one before as its parent, unless it starts a node.
-        above: Ints = np.tile(np.arange(self.shape.ranks, dtype=np.int64) - 1, (2, 1))
+        above = np.tile(np.arange(self.shape.ranks) - 1, (2, 1))
         node_parents = double_binary_tree(self.shape.nodes)
         above[:, self.node_start] = np.where(
             node_parents == NO_PARENT, NO_PARENT, self.node_start[node_parents]

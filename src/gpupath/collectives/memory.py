@@ -2,6 +2,7 @@
 
 from gpupath.collectives.graphs import Graphs
 from gpupath.collectives.layout import Shape
+from gpupath.collectives.nccl_tables import NVLS_CHUNK_BYTES
 from gpupath.units import MIB
 
 _PAGE_BYTES = 2 * MIB
@@ -9,7 +10,7 @@ _COMMUNICATOR_BYTES = 2 * _PAGE_BYTES
 _CHANNEL_BYTES = 3 * _PAGE_BYTES  # Three small tables, a page each.
 # The buffers of LL (512 KiB), LL128 (4,915,200 B) and Simple (4 MiB), and each end's flags.
 _CONNECTION_BYTES = 6 * _PAGE_BYTES
-_NVLS_SLICE_BYTES = 2 * MIB  # For each channel and head: eight slots of 128 KiB each way.
+_NVLS_SLICE_BYTES = 2 * 8 * NVLS_CHUNK_BYTES  # For each channel and head: eight slots each way.
 
 
 def communicator_bytes(shape: Shape, graphs: Graphs) -> int:

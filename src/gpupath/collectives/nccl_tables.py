@@ -101,5 +101,7 @@ TREE_TENTHS = (
     (9, 9, 9, 9, 9, 9, 9, 8, 7, 6, 6, 5, 5, 5, 5, 6, 7, 8, 7, 7, 8, 9, 9),
 )
 
+NVLS_CHUNK_BYTES = 128 * 1024
+
 # A channel is used only if it gets this many bytes: its threads times their threshold.
 CHANNEL_BYTES = (512 * 8, 640 * 8, 512 * 64)

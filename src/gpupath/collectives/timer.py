@@ -7,7 +7,7 @@ from gpupath.cluster.links import LinkKind
 from gpupath.collectives.chooser import Choice
 from gpupath.collectives.fits import Fits, local_class
 from gpupath.collectives.names import Algorithm, Op, Protocol
-from gpupath.collectives.nccl_tables import PAT_RANK_US
+from gpupath.collectives.nccl_tables import NVLS_CHUNK_BYTES, PAT_RANK_US
 from gpupath.collectives.plan import Plan
 from gpupath.units import MIB
 
@@ -71,11 +71,15 @@ class Timer:
     def latency_s(self, size_bytes: int, drain_s: float) -> float:
         """The time beyond `drain_s`, which is what its bytes take with the links to themselves."""
         latency_us, overlap = self._latency_us_and_overlap(size_bytes)
-        return float(((latency_us * 1e-6) ** overlap + drain_s**overlap) ** (1 / overlap) - drain_s)
+        time_s = ((latency_us * 1e-6) ** overlap + drain_s**overlap) ** (1 / overlap)
+        if self._nvls and self._graphs.nvls and size_bytes:
+            round_bytes = self._choice.channels * self._graphs.nvls.count * NVLS_CHUNK_BYTES
+            time_s += self._local.nvls_fill * drain_s * min(round_bytes / size_bytes, 1)
+        return float(time_s - drain_s)
 
     def _nvls_efficiency(self) -> float:
         fanout = max(self._shape.per_node / 8, 1)
-        return float(self._local.nvls_efficiency / fanout**self._local.nvls_fanout)
+        return float(self._local.nvls_efficiency / fanout**self._local.nvls_decay)
 
     def _latency_us_and_overlap(self, size_bytes: int) -> tuple[float, float]:
         shape, choice, local, net = self._shape, self._choice, self._local, self._net

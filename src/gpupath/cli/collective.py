@@ -1,0 +1,50 @@
+"""`gpupath collective`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from gpupath.cli.output import JsonFlag, console_beside, write_json
+from gpupath.units import parse_bytes
+
+_OPS = (
+    "all_reduce, all_gather, reduce_scatter, broadcast, reduce, all_to_all, send_recv, "
+    "gather or scatter."
+)
+
+
+def collective(
+    op: Annotated[str, typer.Argument(metavar="OP", help=_OPS)],
+    gpus: Annotated[int, typer.Option(metavar="N", help="How many GPUs take part.")],
+    cluster: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="A preset or a cluster file.")
+    ] = "dgx-h100",
+    gpu: Annotated[str | None, typer.Option(metavar="KIND", help="Swap the kind of GPU.")] = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(metavar="N", help="Use only this many GPUs of each host.")
+    ] = None,
+    gpus_per_process: Annotated[
+        int, typer.Option(metavar="N", help="As nccl-tests' -g; one thread launches for all N.")
+    ] = 1,
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="BYTES", help="The whole buffer, such as 256M; else 8 B to 16 GiB."),
+    ] = None,
+    json: JsonFlag = None,
+) -> None:
+    """Predict what nccl-tests would print. Obeys NCCL_ALGO, NCCL_PROTO and their kin."""
+    from gpupath.cluster import load_cluster
+    from gpupath.collectives import NcclSettings
+    from gpupath.collectives.sweep import SWEEP_SIZES, sweep
+    from gpupath.report.collective import print_sweep
+
+    result = sweep(
+        op,
+        load_cluster(cluster, gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node),
+        NcclSettings.from_environment(os.environ),
+        sizes=SWEEP_SIZES if size is None else [parse_bytes(size, "--size")],
+        gpus_per_process=gpus_per_process,
+    )
+    print_sweep(result, console_beside(json))
+    write_json(result, json)
