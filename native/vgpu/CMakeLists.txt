@@ -1,0 +1,26 @@
+file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
+file(CONFIGURE OUTPUT nothing.cpp CONTENT "")
+
+function(add_vgpu_library target file_name)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${file_name} SUFFIX ""
+    CXX_VISIBILITY_PRESET hidden
+    INSTALL_RPATH "$ORIGIN")
+  target_link_options(${target} PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+    "LINKER:-Bsymbolic,--no-as-needed")
+  install(TARGETS ${target} DESTINATION gpupath/vgpu/lib)
+endfunction()
+
+add_vgpu_library(vgpu_driver libcuda.so.1 ${driver_sources})
+add_vgpu_library(vgpu_nvml libnvidia-ml.so.1 ${CMAKE_CURRENT_BINARY_DIR}/nothing.cpp)
+add_vgpu_library(vgpu_runtime libgpupath_cuda13.so ${runtime_sources})
+target_link_libraries(vgpu_driver PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(vgpu_nvml PRIVATE vgpu_driver)
+target_link_libraries(vgpu_runtime PRIVATE vgpu_driver)
+
+# The observer links to the user's PyTorch, so it ships as source.
+install(DIRECTORY observer DESTINATION gpupath/vgpu/source)
+install(FILES control.h json.h DESTINATION gpupath/vgpu/source)

@@ -1,0 +1,58 @@
+// The virtual GPU's own C interface, beside CUDA's. The observer, the in-process hooks and the
+// virtual libraries call it. Events are lines of JSON; engine/events.py defines each one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+extern "C" {
+
+// One matrix product in row-major terms: `batch` times (m x k) @ (k x n).
+struct GpupathGemm {
+  int64_t m, n, k, batch;
+  const char* math;
+  int output_itemsize;
+};
+
+// What the virtual GPU asks of the observer, about the operator that the calling thread is in.
+struct GpupathObserver {
+  // `kernel` lives as long as the process. `gemm` may be null.
+  void (*launched)(void* stream, const char* kernel, const GpupathGemm* gemm);
+  size_t (*real_copy_limit_bytes)();
+  size_t (*cudnn_workspace_bytes)();
+  // The enclosing "c10d::" operator, or "".
+  const char* (*collective_name)();
+};
+
+#pragma GCC visibility push(default)
+
+// Start recording to the timing engine at the other end of `socket`.
+void gpupath_attach(int socket);
+void gpupath_observe(const GpupathObserver* observer);
+const GpupathObserver* gpupath_observer();
+
+// Host work. An outer operator is called by Python or autograd, an inner one by an operator.
+void gpupath_count_operator(bool outer);
+// Record an event that belongs to no stream.
+void gpupath_emit(const char* event);
+// Send an event and wait for its answer, which is valid until this thread asks again.
+const char* gpupath_ask(const char* event);
+// Queue the event [tag, stream, fields] on `stream`, or in the graph that it is capturing.
+void gpupath_submit(void* stream, const char* tag, const char* fields);
+// Queue the kernels of an operator, described as engine/ops.py says.
+void gpupath_submit_operator(void* stream, const char* description, bool recomputed);
+// The next launch of this thread is this product.
+void gpupath_describe_gemm(const GpupathGemm* gemm);
+// Count device memory that no allocation call hands out. False if it does not fit.
+bool gpupath_hold(const char* holder, int64_t bytes);
+// Report a call that is not emulated.
+void gpupath_refuse(const char* call);
+
+// Simulated time. A read takes a microsecond, so that loops on the clock end.
+int64_t gpupath_clock_ns();
+void gpupath_sleep_ns(int64_t duration_ns);
+// Send what is buffered, and let bystander threads see all earlier events as complete.
+void gpupath_settle();
+
+#pragma GCC visibility pop
+}

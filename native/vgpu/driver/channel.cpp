@@ -1,0 +1,71 @@
+#include "channel.h"
+
+#include <fcntl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+
+namespace vgpu {
+namespace {
+
+constexpr size_t kBatchBytes = size_t{64} << 10;
+// An answer can depend on another live rank, which may be compiling or loading data.
+constexpr timeval kPatience{.tv_sec = 3600, .tv_usec = 0};
+
+// How many bytes a socket call moved; 0 if it should be tried again.
+size_t moved(ssize_t result, const char* awaited) {
+  if (result > 0) return result;
+  if (result < 0 && errno == EINTR) return 0;
+  if (result < 0 && errno == EAGAIN) {
+    std::fprintf(stderr, "gpupath: waited an hour for the timing engine to %s\n", awaited);
+  } else {
+    std::fprintf(stderr, "gpupath: the timing engine has gone\n");
+  }
+  _exit(1);
+}
+
+}  // namespace
+
+void Channel::open(int socket) {
+  socket_ = socket;
+  fcntl(socket_, F_SETFD, FD_CLOEXEC);
+  setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &kPatience, sizeof kPatience);
+  setsockopt(socket_, SOL_SOCKET, SO_SNDTIMEO, &kPatience, sizeof kPatience);
+}
+
+void Channel::abandon() {
+  if (is_open()) close(socket_);
+  socket_ = -1;
+  unsent_.clear();
+}
+
+void Channel::send(std::string_view line) {
+  if (!is_open()) return;
+  unsent_.append(line).push_back('\n');
+  if (unsent_.size() >= kBatchBytes) flush();
+}
+
+void Channel::flush() {
+  for (std::string_view rest = unsent_; !rest.empty();) {
+    rest.remove_prefix(moved(::send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL), "read"));
+  }
+  unsent_.clear();
+}
+
+std::string Channel::ask(std::string_view line) {
+  if (!is_open()) return "0";
+  send(line);
+  flush();
+  std::string answer;
+  std::array<char, 4096> chunk;
+  while (!answer.ends_with('\n')) {
+    answer.append(chunk.data(), moved(recv(socket_, chunk.data(), chunk.size(), 0), "answer"));
+  }
+  answer.pop_back();
+  return answer;
+}
+
+}  // namespace vgpu

@@ -1,0 +1,97 @@
+// control.h, over the recorder.
+#include "../control.h"
+
+#include <algorithm>
+#include <set>
+
+#include "../json.h"
+#include "memory.h"
+#include "recorder.h"
+#include "streams.h"
+
+using namespace vgpu;
+
+namespace {
+
+constexpr int64_t kClockReadNs = 1000;
+
+const GpupathObserver* observer = nullptr;
+
+// A bystander's own view of the clock: its reads and sleeps must end its loops too.
+thread_local int64_t bystander_clock_ns = 0;
+
+}  // namespace
+
+void gpupath_attach(int socket) {
+  const auto lock = lock_driver();
+  recorder().attach(socket);
+}
+
+void gpupath_observe(const GpupathObserver* new_observer) { observer = new_observer; }
+
+const GpupathObserver* gpupath_observer() { return observer; }
+
+void gpupath_count_operator(bool outer) {
+  if (!drives_clock()) return;
+  HostWork& work = recorder().work;
+  ++(outer ? work.outer_operators : work.inner_operators);
+}
+
+void gpupath_emit(const char* event) {
+  const auto lock = lock_driver();
+  recorder().emit(event);
+}
+
+const char* gpupath_ask(const char* event) {
+  thread_local std::string answer;
+  const auto lock = lock_driver();
+  answer = recorder().ask(event);
+  return answer.c_str();
+}
+
+void gpupath_submit(void* stream, const char* tag, const char* fields) {
+  const auto lock = lock_driver();
+  ++recorder().work.launches;
+  submit(static_cast<Stream*>(stream), {.tag = tag, .fields = fields});
+}
+
+void gpupath_submit_operator(void* stream, const char* description, bool recomputed) {
+  const auto lock = lock_driver();
+  const size_t id = recorder().operator_id(description);
+  submit(static_cast<Stream*>(stream), {.tag = "kernel", .fields = json::fields(id, recomputed)});
+}
+
+bool gpupath_hold(const char* holder, int64_t bytes) {
+  const auto lock = lock_driver();
+  if (hold(holder, bytes)) return true;
+  recorder().emit(json::array("out_of_memory", bytes, holder));
+  return false;
+}
+
+void gpupath_refuse(const char* call) {
+  const auto lock = lock_driver();
+  static auto* reported = new std::set<std::string>;
+  if (!reported->insert(call).second) return;
+  recorder().emit(json::array("refused", call));
+  recorder().settle();  // The caller may well abort.
+}
+
+int64_t gpupath_clock_ns() {
+  gpupath_sleep_ns(kClockReadNs);
+  const auto lock = lock_driver();
+  return std::max(recorder().clock_ns(), bystander_clock_ns);
+}
+
+void gpupath_sleep_ns(int64_t duration_ns) {
+  const auto lock = lock_driver();
+  if (drives_clock()) {
+    recorder().work.waited_ns += duration_ns;
+  } else {
+    bystander_clock_ns = std::max(recorder().clock_ns(), bystander_clock_ns) + duration_ns;
+  }
+}
+
+void gpupath_settle() {
+  const auto lock = lock_driver();
+  recorder().settle();
+}

@@ -1,0 +1,204 @@
+// Devices and contexts. A process sees every GPU of its host, but they share one memory and one
+// timeline, since a rank uses only its own.
+#include "device.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "../control.h"
+#include "../driver_api.h"
+#include "recorder.h"
+
+namespace vgpu {
+
+struct Context {
+  bool is_active;
+};
+
+namespace {
+
+constexpr int kMaxDevices = 128;
+constexpr int kBusWidthBits = 5120;
+// A context reserves a stack for every thread that can be resident, beside the driver's own
+// tables and the kernels that it loads.
+constexpr int64_t kStackBytes = 1024;
+constexpr int64_t kContextBaseBytes = int64_t{320} << 20;
+
+std::array<Context, kMaxDevices> contexts;
+thread_local Context* current = nullptr;
+
+struct Architecture {
+  int major, minor;
+  int threads_per_sm, blocks_per_sm, shared_kib_per_sm, l2_mib, clock_mhz;
+};
+
+constexpr Architecture kArchitectures[] = {
+    {7, 0, 2048, 32, 96, 6, 1530},    {8, 0, 2048, 32, 164, 40, 1410},
+    {8, 6, 1536, 16, 100, 6, 1700},   {8, 9, 1536, 24, 100, 72, 2520},
+    {9, 0, 2048, 32, 228, 50, 1980},  {10, 0, 2048, 32, 228, 126, 1965},
+    {12, 0, 1536, 24, 100, 96, 2400},
+};
+
+// The newest that is not newer than the GPU.
+const Architecture& architecture() {
+  const Architecture* found = kArchitectures;
+  for (const Architecture& row : kArchitectures) {
+    if (std::pair(row.major, row.minor) <= std::pair(sheet().major, sheet().minor)) found = &row;
+  }
+  return *found;
+}
+
+const char* setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "0";
+}
+
+bool exists(int device) { return device >= 0 && device < sheet().count; }
+
+}  // namespace
+
+const DeviceSheet& sheet() {
+  static const auto* instance = new DeviceSheet{
+      .name = setting("GPUPATH_VGPU_NAME"),
+      .count = std::min(std::stoi(setting("GPUPATH_VGPU_COUNT")), kMaxDevices),
+      .memory_bytes = std::stoll(setting("GPUPATH_VGPU_MEMORY_BYTES")),
+      .sms = std::stoi(setting("GPUPATH_VGPU_SMS")),
+      .major = std::stoi(setting("GPUPATH_VGPU_MAJOR")),
+      .minor = std::stoi(setting("GPUPATH_VGPU_MINOR")),
+      .hbm_gb_per_s = std::stoi(setting("GPUPATH_VGPU_HBM_GB_PER_S")),
+      .power_limit_w = std::stoi(setting("GPUPATH_VGPU_POWER_LIMIT_W")),
+  };
+  return *instance;
+}
+
+int current_device() {
+  return current != nullptr ? static_cast<int>(current - contexts.data()) : 0;
+}
+
+int attribute_value(int attribute) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: return 64;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return INT32_MAX;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return 65535;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: return 48 << 10;
+    case CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK:
+    case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR: return 65536;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return architecture().clock_mhz * 1000;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return sheet().sms;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return kBusWidthBits;
+    // In kHz, at two transfers a cycle: whoever multiplies it out gets the true bandwidth.
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE:
+      return sheet().hbm_gb_per_s * (4'000'000 / kBusWidthBits);
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return architecture().l2_mib << 20;
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return architecture().threads_per_sm;
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: return architecture().blocks_per_sm;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return architecture().shared_kib_per_sm << 10;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return (architecture().shared_kib_per_sm - 1) << 10;
+    case CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT: return 3;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return sheet().major;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return sheet().minor;
+    case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH: return sheet().major >= 9;
+    case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS:
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+    case CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH:
+    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 1;
+    default: return 0;  // A feature that the virtual GPU lacks.
+  }
+}
+
+VGPU_HARMLESS(cuInit)
+VGPU_HARMLESS(cuLogsRegisterCallback)
+VGPU_HARMLESS(cuLogsUnregisterCallback)
+
+VGPU_API Status cuDriverGetVersion(int* version) {
+  *version = kCudaVersion;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceGetCount(int* count) {
+  *count = sheet().count;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return exists(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+VGPU_API Status cuDeviceGetName(char* name, int length, int /*device*/) {
+  std::snprintf(name, length, "%s", sheet().name.c_str());
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceGetUuid_v2(Uuid* uuid, int device) {
+  *uuid = {};
+  uuid->bytes[15] = static_cast<char>(device);
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceGetPCIBusId(char* bus_id, int length, int device) {
+  std::snprintf(bus_id, length, "0000:%02X:00.0", device);
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
+  if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *value = attribute == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID ? device : attribute_value(attribute);
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) {
+  *bytes = sheet().memory_bytes;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuDevicePrimaryCtxRetain(Context** context, int device) {
+  if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+  const auto lock = lock_driver();
+  const int64_t threads = int64_t{sheet().sms} * architecture().threads_per_sm;
+  static const bool fits = gpupath_hold("context", kContextBaseBytes + threads * kStackBytes);
+  if (!fits) return CUDA_ERROR_OUT_OF_MEMORY;
+  *context = &contexts[device];
+  (*context)->is_active = true;
+  return CUDA_SUCCESS;
+}
+
+VGPU_HARMLESS(cuDevicePrimaryCtxRelease_v2)
+
+VGPU_API Status cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+  const auto lock = lock_driver();
+  *flags = 0;
+  *active = contexts[device].is_active;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuCtxGetCurrent(Context** context) {
+  *context = current;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuCtxSetCurrent(Context* context) {
+  current = context;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuCtxGetDevice(int* device) {
+  *device = current_device();
+  return CUDA_SUCCESS;
+}
+
+}  // namespace vgpu

@@ -1,0 +1,104 @@
+// Finding the driver's functions by name, and the names of its errors.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "../control.h"
+#include "../driver_api.h"
+#include "recorder.h"
+
+namespace vgpu {
+namespace {
+
+// Programs look up hundreds of functions that they never call. Each that we lack gets one of
+// these stand-ins, which knows its name and refuses when called.
+constexpr size_t kStandIns = 1024;
+
+std::vector<std::string>& stand_in_names() {
+  static auto* names = new std::vector<std::string>;
+  return *names;
+}
+
+__attribute__((noinline)) Status refuse(size_t index) {
+  const auto lock = lock_driver();
+  gpupath_refuse(stand_in_names()[index].c_str());
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+template <size_t... Index>
+constexpr auto make_stand_ins(std::index_sequence<Index...>) {
+  return std::array<Status (*)(), kStandIns>{[] { return refuse(Index); }...};
+}
+
+void* stand_in_for(const char* name) {
+  static constexpr auto kFunctions = make_stand_ins(std::make_index_sequence<kStandIns>());
+  const auto lock = lock_driver();
+  auto& names = stand_in_names();
+  const size_t index = std::ranges::find(names, name) - names.begin();
+  if (index == kStandIns) return nullptr;
+  if (index == names.size()) names.emplace_back(name);
+  return reinterpret_cast<void*>(kFunctions[index]);
+}
+
+void* implementation_of(const std::string& name) {
+  static void* const self = [] {
+    Dl_info library{};
+    dladdr(reinterpret_cast<void*>(&stand_in_names), &library);
+    return dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  }();
+  // Each function is exported once, under the name of its newest signature.
+  for (const char* suffix : {"_v3", "_v2", ""}) {
+    if (void* function = dlsym(self, (name + suffix).c_str())) return function;
+  }
+  return nullptr;
+}
+
+struct Error {
+  Status status;
+  const char* name;
+  const char* text;
+};
+
+constexpr Error kErrors[] = {
+    {CUDA_SUCCESS, "CUDA_SUCCESS", "no error"},
+    {CUDA_ERROR_INVALID_VALUE, "CUDA_ERROR_INVALID_VALUE", "invalid argument"},
+    {CUDA_ERROR_OUT_OF_MEMORY, "CUDA_ERROR_OUT_OF_MEMORY", "out of memory"},
+    {CUDA_ERROR_INVALID_DEVICE, "CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"},
+    {CUDA_ERROR_INVALID_HANDLE, "CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"},
+    {CUDA_ERROR_ILLEGAL_STATE, "CUDA_ERROR_ILLEGAL_STATE", "not allowed in this state"},
+    {CUDA_ERROR_NOT_FOUND, "CUDA_ERROR_NOT_FOUND", "named symbol not found"},
+    {CUDA_ERROR_NOT_READY, "CUDA_ERROR_NOT_READY", "device not ready"},
+    {CUDA_ERROR_NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "not supported by the virtual GPU"},
+    {CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+     "operation not permitted when stream is capturing"},
+};
+
+Status describe(Status status, const char* Error::* field, const char** out) {
+  const Error* error = std::ranges::find(kErrors, status, &Error::status);
+  *out = error != std::end(kErrors) ? error->*field : nullptr;
+  return *out != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+}  // namespace
+
+VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int /*version*/,
+                                    uint64_t /*flags*/, int* found) {
+  *function = implementation_of(name);
+  if (*function == nullptr) *function = stand_in_for(name);
+  if (found != nullptr) *found = *function != nullptr ? 0 : 1;  // 0 is success.
+  return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+VGPU_API Status cuGetErrorName(Status status, const char** name) {
+  return describe(status, &Error::name, name);
+}
+
+VGPU_API Status cuGetErrorString(Status status, const char** text) {
+  return describe(status, &Error::text, text);
+}
+
+}  // namespace vgpu

@@ -1,0 +1,137 @@
+// Modules and launches. A kernel is only its name: no device code is ever read.
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <utility>
+
+#include "../control.h"
+#include "../driver_api.h"
+#include "../json.h"
+#include "device.h"
+#include "recorder.h"
+
+namespace vgpu {
+
+struct Function {
+  std::string name;
+};
+
+namespace {
+
+constexpr int kRegistersPerThread = 32;
+
+thread_local std::optional<GpupathGemm> next_gemm;
+
+void note_device() {
+  static const int first_device = current_device();
+  static bool has_warned = false;
+  if (current_device() == first_device || std::exchange(has_warned, true)) return;
+  recorder().emit(json::array("notice",
+                              "One process launches kernels on several GPUs. They were simulated "
+                              "as one GPU; start one process for each, as torchrun does."));
+}
+
+Status launch(const Function* function, Stream* stream) {
+  if (function == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  {
+    const auto lock = lock_driver();
+    if (recorder().is_stray()) {
+      std::fprintf(stderr,
+                   "gpupath: a child of the script uses the GPU, which cannot be simulated. "
+                   "Give gpupath the script that each rank runs.\n");
+      return CUDA_ERROR_NOT_SUPPORTED;
+    }
+    start_driving_clock();
+    note_device();
+    ++recorder().work.launches;
+  }
+  const std::optional<GpupathGemm> gemm = std::exchange(next_gemm, std::nullopt);
+  if (const GpupathObserver* observer = gpupath_observer()) {
+    observer->launched(stream, function->name.c_str(), gemm ? &*gemm : nullptr);
+  }
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+VGPU_API Status cuModuleLoadData(void** module, const void* /*image*/) {
+  static char the_module;
+  *module = &the_module;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuModuleLoadDataEx(void** module, const void* image, unsigned /*option_count*/,
+                                   int* /*options*/, void** /*values*/) {
+  return cuModuleLoadData(module, image);
+}
+
+VGPU_API Status cuModuleLoad(void** module, const char* path) {
+  return cuModuleLoadData(module, path);
+}
+
+VGPU_API Status cuModuleGetFunction(Function** function, void* /*module*/, const char* name) {
+  const auto lock = lock_driver();
+  static auto* functions = new std::unordered_map<std::string, Function>;
+  *function = &functions->try_emplace(name, Function{name}).first->second;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuFuncGetAttribute(int* value, FunctionAttribute attribute,
+                                   Function* /*function*/) {
+  switch (attribute) {
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+      *value = attribute_value(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+      break;
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: *value = kRegistersPerThread; break;
+    case CU_FUNC_ATTRIBUTE_PTX_VERSION:
+    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: *value = 10 * sheet().major + sheet().minor; break;
+    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+      *value = attribute_value(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+      break;
+    default: *value = 0;
+  }
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* /*function*/,
+                                                            int threads, size_t shared_bytes) {
+  const int sm_threads = attribute_value(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+  const size_t sm_bytes = attribute_value(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  *blocks = std::min({attribute_value(CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR),
+                      sm_threads / std::max(threads, 1),
+                      static_cast<int>(sm_bytes / std::max<size_t>(shared_bytes, 1))});
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuLaunchKernel(Function* function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                               unsigned, unsigned, Stream* stream, void**, void**) {
+  return launch(function, stream);
+}
+
+VGPU_API Status cuLaunchCooperativeKernel(Function* function, unsigned, unsigned, unsigned,
+                                          unsigned, unsigned, unsigned, unsigned, Stream* stream,
+                                          void**) {
+  return launch(function, stream);
+}
+
+VGPU_API Status cuLaunchKernelEx(const LaunchConfig* config, Function* function,
+                                 void** /*arguments*/, void** /*extra*/) {
+  return launch(function, config->hStream);
+}
+
+// Values are ready as soon as their work is queued, so the function need not wait.
+VGPU_API Status cuLaunchHostFunc(Stream* /*stream*/, HostFunction function, void* data) {
+  function(data);
+  return CUDA_SUCCESS;
+}
+
+VGPU_HARMLESS(cuModuleUnload)
+VGPU_HARMLESS(cuFuncSetAttribute)
+VGPU_HARMLESS(cuFuncSetCacheConfig)
+VGPU_HARMLESS(cuTensorMapEncodeTiled)
+
+}  // namespace vgpu
+
+void gpupath_describe_gemm(const GpupathGemm* gemm) { vgpu::next_gemm = *gemm; }

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "../driver_api.h"
+
+namespace vgpu {
+
+// Callers hold the driver's lock.
+
+// Count `bytes` more (or fewer) against the GPU's capacity. False if they do not fit.
+bool hold(const std::string& holder, int64_t bytes);
+MemoryType memory_type(const void* pointer);
+
+}  // namespace vgpu

@@ -1,0 +1,95 @@
+// What PyTorch and frameworks ask of NVML. libnvidia-ml.so.1 is an empty library that depends on
+// the driver, so lookups in it find these.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "../driver_api.h"
+#include "device.h"
+
+namespace vgpu {
+
+enum NvmlStatus : int {
+  NVML_SUCCESS = 0,
+  NVML_ERROR_INVALID_ARGUMENT = 2,
+  NVML_ERROR_NOT_SUPPORTED = 3,
+};
+
+struct NvmlMemory {
+  unsigned long long total, free, used;
+};
+
+// A device's handle is its index plus one, so that none is null.
+using NvmlDevice = uintptr_t;
+
+VGPU_HARMLESS(nvmlInit)
+VGPU_HARMLESS(nvmlInit_v2)
+VGPU_HARMLESS(nvmlInitWithFlags)
+VGPU_HARMLESS(nvmlShutdown)
+
+VGPU_API const char* nvmlErrorString(NvmlStatus status) {
+  return status == NVML_SUCCESS ? "Success" : "Not supported by the virtual GPU";
+}
+
+VGPU_API NvmlStatus nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  *version = kCudaVersion;
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = sheet().count;
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetHandleByIndex_v2(unsigned index, NvmlDevice* device) {
+  *device = index + 1;
+  return index < static_cast<unsigned>(sheet().count) ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, NvmlDevice* device) {
+  const char* colon = std::strchr(bus_id, ':');
+  if (colon == nullptr) return NVML_ERROR_INVALID_ARGUMENT;
+  return nvmlDeviceGetHandleByIndex_v2(std::strtoul(colon + 1, nullptr, 16), device);
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetName(NvmlDevice /*device*/, char* name, unsigned length) {
+  std::snprintf(name, length, "%s", sheet().name.c_str());
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetUUID(NvmlDevice device, char* uuid, unsigned length) {
+  std::snprintf(uuid, length, "GPU-00000000-0000-0000-0000-%012zx", device - 1);
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetMemoryInfo(NvmlDevice /*device*/, NvmlMemory* memory) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  cuMemGetInfo_v2(&free_bytes, &total_bytes);
+  *memory = {.total = total_bytes, .free = free_bytes, .used = total_bytes - free_bytes};
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetPowerManagementLimit(NvmlDevice /*device*/, unsigned* milliwatts) {
+  *milliwatts = sheet().power_limit_w * 1000;
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetComputeRunningProcesses(NvmlDevice /*device*/, unsigned* count,
+                                                         void* /*processes*/) {
+  *count = 0;
+  return NVML_SUCCESS;
+}
+
+// PyTorch reads the answer's `state`, which it has set to "not supported" beforehand.
+VGPU_HARMLESS(nvmlDeviceGetGpuFabricInfoV)
+
+VGPU_API NvmlStatus nvmlDeviceGetNvLinkRemoteDeviceType(NvmlDevice, unsigned, int*) {
+  return NVML_ERROR_NOT_SUPPORTED;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetNvLinkRemotePciInfo_v2(NvmlDevice, unsigned, void*) {
+  return NVML_ERROR_NOT_SUPPORTED;
+}
+
+}  // namespace vgpu

@@ -1,0 +1,94 @@
+#include "recorder.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <new>
+
+#include "../json.h"
+
+namespace vgpu {
+namespace {
+
+// Driver state is never destroyed: other libraries' destructors and threads use it at exit.
+std::recursive_mutex& driver_mutex() {
+  static auto* mutex = new std::recursive_mutex;
+  return *mutex;
+}
+
+thread_local bool is_driving = gettid() == getpid();
+
+}  // namespace
+
+std::unique_lock<std::recursive_mutex> lock_driver() { return std::unique_lock(driver_mutex()); }
+
+bool drives_clock() { return is_driving; }
+
+void start_driving_clock() { is_driving = true; }
+
+Recorder& recorder() {
+  static auto* instance = new Recorder;
+  return *instance;
+}
+
+void Recorder::attach(int socket) {
+  channel_.open(socket);
+  pthread_atfork([] { driver_mutex().lock(); }, [] { driver_mutex().unlock(); },
+                 [] {
+                   // The child's thread has another id, so it cannot unlock its parent's mutex.
+                   new (&driver_mutex()) std::recursive_mutex;
+                   recorder().channel_.abandon();
+                 });
+}
+
+bool Recorder::is_stray() const {
+  static const bool is_timed = std::getenv("GPUPATH_VGPU_TIMED") != nullptr;
+  return is_timed && !channel_.is_open();
+}
+
+void Recorder::emit_host_work() {
+  const int64_t outer = work.outer_operators.exchange(0);
+  const int64_t inner = work.inner_operators.exchange(0);
+  if (outer + inner + work.launches + work.calls + work.waited_ns == 0) return;
+  channel_.send(json::array("host", outer, inner, work.launches, work.calls, work.waited_ns));
+  activity_ += outer + inner + work.launches + work.calls;
+  clock_ns_ += work.waited_ns;
+  work.launches = work.calls = work.waited_ns = 0;
+}
+
+void Recorder::emit(std::string_view event) {
+  emit_host_work();
+  channel_.send(event);
+}
+
+std::string Recorder::ask(std::string_view event) {
+  emit_host_work();
+  return channel_.ask(event);
+}
+
+size_t Recorder::operator_id(const char* description) {
+  const auto [entry, is_new] = operator_ids_.try_emplace(description, operator_ids_.size());
+  if (is_new) channel_.send(json::array("operator", json::Raw{description}));
+  return entry->second;
+}
+
+uint64_t Recorder::activity() const {
+  return activity_ + work.outer_operators + work.inner_operators + work.launches + work.calls;
+}
+
+int64_t Recorder::clock_ns() {
+  if (drives_clock() && channel_.is_open() && activity() != activity_at_clock_) {
+    clock_ns_ = std::stoll(ask(json::array("clock")));
+    activity_at_clock_ = activity();
+  }
+  return clock_ns_ + work.waited_ns;
+}
+
+void Recorder::settle() {
+  settled_marker_ = last_marker_;
+  emit_host_work();
+  channel_.flush();
+}
+
+}  // namespace vgpu

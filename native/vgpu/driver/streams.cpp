@@ -1,0 +1,185 @@
+// Streams and events. Nothing runs here: order is recorded, and the engine is asked about time.
+#include "streams.h"
+
+#include <chrono>
+#include <utility>
+
+#include "../json.h"
+#include "recorder.h"
+
+namespace vgpu {
+
+struct Event {
+  uint64_t marker = 0;  // 0 until it is first recorded.
+  int64_t completed_ns = -1;
+  std::chrono::steady_clock::time_point recorded_at = {};
+  // The stream that was capturing graph `capture_id` when this was recorded in it.
+  Stream* captured_in = nullptr;
+  uint64_t capture_id = 0;
+};
+
+namespace {
+
+constexpr uintptr_t kLastDefaultStreamName = 2;  // Null, legacy and per-thread.
+// After this many queries with nothing between them, the thread is taken to wait.
+constexpr int kSpinQueries = 64;
+// Well inside any NCCL timeout, which the watchdog measures in real time.
+constexpr std::chrono::seconds kBystanderPatience{10};
+
+bool is_spinning() {
+  static uint64_t last_activity = 0;
+  static int queries = 0;
+  const bool did_more = recorder().work.waited_ns > 0 || recorder().activity() != last_activity;
+  queries = did_more ? 0 : queries + 1;
+  last_activity = recorder().activity() + 1;  // The query that is about to be counted.
+  return queries >= kSpinQueries;
+}
+
+Status synchronize(const std::string& event) {
+  if (!drives_clock()) return CUDA_SUCCESS;
+  ++recorder().work.calls;
+  recorder().ask(event);
+  recorder().settle();
+  return CUDA_SUCCESS;
+}
+
+bool is_complete(Event& event) {
+  if (event.marker == 0 || event.completed_ns >= 0 || event.captured_in != nullptr) return true;
+  if (!drives_clock()) {
+    return recorder().is_settled(event.marker) ||
+           std::chrono::steady_clock::now() - event.recorded_at > kBystanderPatience;
+  }
+  if (is_spinning()) synchronize(json::array("sync_event", event.marker));
+  ++recorder().work.calls;
+  event.completed_ns = std::stoll(recorder().ask(json::array("query", event.marker)));
+  return event.completed_ns >= 0;
+}
+
+}  // namespace
+
+Stream& resolve(Stream* handle) {
+  static Stream default_stream{.id = 0};
+  return reinterpret_cast<uintptr_t>(handle) <= kLastDefaultStreamName ? default_stream : *handle;
+}
+
+int new_stream_id() {
+  static int last_id = 0;
+  return ++last_id;
+}
+
+void submit(Stream* handle, Command command) {
+  start_driving_clock();
+  const Stream& stream = resolve(handle);
+  if (stream.capture != nullptr) {
+    command.stream_id = stream.id;
+    stream.capture->commands.push_back(std::move(command));
+  } else if (command.marker != 0) {
+    recorder().emit(json::array(command.tag, stream.id, command.marker));
+  } else {
+    recorder().emit(json::array(command.tag, stream.id, json::Raw{command.fields}));
+  }
+}
+
+VGPU_API Status cuStreamCreateWithPriority(Stream** stream, unsigned /*flags*/, int priority) {
+  const auto lock = lock_driver();
+  *stream = new Stream{.id = new_stream_id(), .priority = priority};
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuStreamCreate(Stream** stream, unsigned flags) {
+  return cuStreamCreateWithPriority(stream, flags, 0);
+}
+
+// A stream is a few bytes, and events and graphs may still point to it.
+VGPU_HARMLESS(cuStreamDestroy_v2)
+
+VGPU_API Status cuStreamGetPriority(Stream* stream, int* priority) {
+  *priority = resolve(stream).priority;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuCtxGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuStreamQuery(Stream* stream) {
+  const auto lock = lock_driver();
+  if (resolve(stream).capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (!drives_clock()) return CUDA_SUCCESS;
+  Event tail{.marker = recorder().new_marker()};
+  submit(stream, {.tag = "record", .marker = tail.marker});
+  return is_complete(tail) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+VGPU_API Status cuStreamSynchronize(Stream* stream) {
+  const auto lock = lock_driver();
+  if (resolve(stream).capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return synchronize(json::array("sync_stream", resolve(stream).id));
+}
+
+VGPU_API Status cuCtxSynchronize() {
+  const auto lock = lock_driver();
+  return synchronize(json::array("sync_device"));
+}
+
+VGPU_API Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned /*flags*/) {
+  const auto lock = lock_driver();
+  if (event->marker == 0) return CUDA_SUCCESS;
+  Stream& waiter = resolve(stream);
+  if (event->captured_in != nullptr) {
+    Graph* graph = event->captured_in->capture;
+    if (graph == nullptr || graph->id != event->capture_id) return CUDA_SUCCESS;
+    // Waiting for a captured event draws a stream into the capture.
+    if (std::exchange(waiter.capture, graph) == nullptr) graph->capturing.push_back(&waiter);
+  }
+  ++recorder().work.calls;
+  submit(stream, {.tag = "wait", .marker = event->marker});
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuEventCreate(Event** event, unsigned /*flags*/) {
+  *event = new Event;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuEventDestroy_v2(Event* event) {
+  delete event;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuEventRecord(Event* event, Stream* stream) {
+  const auto lock = lock_driver();
+  *event = {.marker = recorder().new_marker(), .recorded_at = std::chrono::steady_clock::now()};
+  if (Stream& target = resolve(stream); target.capture != nullptr) {
+    event->captured_in = &target;
+    event->capture_id = target.capture->id;
+  }
+  ++recorder().work.calls;
+  submit(stream, {.tag = "record", .marker = event->marker});
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cuEventQuery(Event* event) {
+  const auto lock = lock_driver();
+  return is_complete(*event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+VGPU_API Status cuEventSynchronize(Event* event) {
+  const auto lock = lock_driver();
+  if (event->marker == 0 || event->captured_in != nullptr) return CUDA_SUCCESS;
+  return synchronize(json::array("sync_event", event->marker));
+}
+
+VGPU_API Status cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end) {
+  const auto lock = lock_driver();
+  if (start->marker == 0 || end->marker == 0) return CUDA_ERROR_INVALID_HANDLE;
+  if (!is_complete(*start) || !is_complete(*end)) return CUDA_ERROR_NOT_READY;
+  const bool is_timed = start->completed_ns >= 0 && end->completed_ns >= 0;
+  const int64_t elapsed_ns = is_timed ? end->completed_ns - start->completed_ns : 0;
+  *milliseconds = static_cast<float>(static_cast<double>(elapsed_ns) / 1e6);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace vgpu

@@ -1,0 +1,166 @@
+// The part of CUDA's driver API that the virtual GPU implements, declared here so that building
+// needs no toolkit. tests/vgpu/test_headers.py holds each name to NVIDIA's headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#define VGPU_API extern "C" __attribute__((visibility("default")))
+
+// A call that has no effect on time, memory or values, and so may just succeed.
+#define VGPU_HARMLESS(name) \
+  VGPU_API int name() { return 0; }
+
+namespace vgpu {
+
+// The runtime API gives these errors the same numbers.
+enum Status : int {
+  CUDA_SUCCESS = 0,
+  CUDA_ERROR_INVALID_VALUE = 1,
+  CUDA_ERROR_OUT_OF_MEMORY = 2,
+  CUDA_ERROR_INVALID_DEVICE = 101,
+  CUDA_ERROR_INVALID_HANDLE = 400,
+  CUDA_ERROR_ILLEGAL_STATE = 401,
+  CUDA_ERROR_NOT_FOUND = 500,
+  CUDA_ERROR_NOT_READY = 600,
+  CUDA_ERROR_NOT_SUPPORTED = 801,
+  CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
+};
+
+enum DeviceAttribute : int {
+  CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 1,
+  CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X = 2,
+  CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y = 3,
+  CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z = 4,
+  CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X = 5,
+  CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y = 6,
+  CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z = 7,
+  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK = 8,
+  CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY = 9,
+  CU_DEVICE_ATTRIBUTE_WARP_SIZE = 10,
+  CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK = 12,
+  CU_DEVICE_ATTRIBUTE_CLOCK_RATE = 13,
+  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+  CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY = 19,
+  CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS = 31,
+  CU_DEVICE_ATTRIBUTE_PCI_BUS_ID = 33,
+  CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36,
+  CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH = 37,
+  CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38,
+  CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR = 39,
+  CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT = 40,
+  CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING = 41,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+  CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED = 78,
+  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR = 81,
+  CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR = 82,
+  CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH = 95,
+  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+  CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED = 99,
+  CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
+  CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR = 106,
+  CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH = 120,
+};
+
+enum FunctionAttribute : int {
+  CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0,
+  CU_FUNC_ATTRIBUTE_NUM_REGS = 4,
+  CU_FUNC_ATTRIBUTE_PTX_VERSION = 5,
+  CU_FUNC_ATTRIBUTE_BINARY_VERSION = 6,
+  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+};
+
+enum PointerAttribute : int {
+  CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+  CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
+  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+};
+
+enum MemoryType : int { kPageable = 0, CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE = 2 };
+
+constexpr int kCudaVersion = 13000;
+
+// Handles are pointers to these.
+struct Context;
+struct Stream;
+struct Event;
+struct Graph;
+struct Function;
+
+using HostFunction = void (*)(void*);
+
+struct Uuid {
+  char bytes[16];
+};
+
+struct LaunchConfig {
+  unsigned gridDimX, gridDimY, gridDimZ;
+  unsigned blockDimX, blockDimY, blockDimZ;
+  unsigned sharedMemBytes;
+  Stream* hStream;
+  void* attrs;
+  unsigned numAttrs;
+};
+
+// The calls that the virtual libraries make. The driver exports more.
+VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags,
+                                    int* found);
+VGPU_API Status cuGetErrorName(Status status, const char** name);
+VGPU_API Status cuGetErrorString(Status status, const char** text);
+
+VGPU_API Status cuDeviceGetCount(int* count);
+VGPU_API Status cuDeviceGetName(char* name, int length, int device);
+VGPU_API Status cuDeviceGetUuid_v2(Uuid* uuid, int device);
+VGPU_API Status cuDeviceGetPCIBusId(char* bus_id, int length, int device);
+VGPU_API Status cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device);
+VGPU_API Status cuDeviceTotalMem_v2(size_t* bytes, int device);
+VGPU_API Status cuDevicePrimaryCtxRetain(Context** context, int device);
+VGPU_API Status cuCtxGetCurrent(Context** context);
+VGPU_API Status cuCtxSetCurrent(Context* context);
+VGPU_API Status cuCtxGetDevice(int* device);
+VGPU_API Status cuCtxGetStreamPriorityRange(int* least, int* greatest);
+VGPU_API Status cuCtxSynchronize();
+
+VGPU_API Status cuMemAlloc_v2(void** pointer, size_t bytes);
+VGPU_API Status cuMemFree_v2(void* pointer);
+VGPU_API Status cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes);
+VGPU_API Status cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags);
+VGPU_API Status cuMemFreeHost(void* pointer);
+VGPU_API Status cuMemHostRegister_v2(void* pointer, size_t bytes, unsigned flags);
+VGPU_API Status cuMemHostUnregister(void* pointer);
+VGPU_API Status cuPointerGetAttribute(void* value, PointerAttribute attribute, const void* pointer);
+VGPU_API Status cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream);
+VGPU_API Status cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream);
+
+VGPU_API Status cuStreamCreateWithPriority(Stream** stream, unsigned flags, int priority);
+VGPU_API Status cuStreamGetPriority(Stream* stream, int* priority);
+VGPU_API Status cuStreamQuery(Stream* stream);
+VGPU_API Status cuStreamSynchronize(Stream* stream);
+VGPU_API Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags);
+VGPU_API Status cuEventCreate(Event** event, unsigned flags);
+VGPU_API Status cuEventDestroy_v2(Event* event);
+VGPU_API Status cuEventRecord(Event* event, Stream* stream);
+VGPU_API Status cuEventQuery(Event* event);
+VGPU_API Status cuEventSynchronize(Event* event);
+VGPU_API Status cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end);
+
+VGPU_API Status cuStreamBeginCapture_v2(Stream* stream, int mode);
+VGPU_API Status cuStreamEndCapture(Stream* stream, Graph** graph);
+VGPU_API Status cuStreamGetCaptureInfo_v3(Stream* stream, int* capturing, uint64_t* id,
+                                          Graph** graph, const void** dependencies,
+                                          const void** edges, size_t* dependency_count);
+VGPU_API Status cuGraphGetNodes(Graph* graph, void** nodes, size_t* count);
+VGPU_API Status cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, uint64_t flags);
+VGPU_API Status cuGraphLaunch(Graph* executable, Stream* stream);
+VGPU_API Status cuGraphDestroy(Graph* graph);
+
+VGPU_API Status cuModuleGetFunction(Function** function, void* module, const char* name);
+VGPU_API Status cuFuncGetAttribute(int* value, FunctionAttribute attribute, Function* function);
+VGPU_API Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* function,
+                                                            int threads, size_t shared_bytes);
+VGPU_API Status cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments,
+                                 void** extra);
+VGPU_API Status cuLaunchHostFunc(Stream* stream, HostFunction function, void* data);
+
+}  // namespace vgpu

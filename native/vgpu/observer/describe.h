@@ -1,0 +1,72 @@
+// An operator as JSON, in the form of engine/ops.py.
+#pragma once
+
+#include <cmath>
+#include <string>
+
+#include "../json.h"
+#include "frame.h"
+
+namespace observer {
+
+namespace json = vgpu::json;
+
+inline void append_value(std::string& out, const c10::IValue& value, bool is_in_list = false) {
+  if (value.isTensor() && value.toTensor().defined() && is_plain(value.toTensor())) {
+    const at::Tensor& tensor = value.toTensor();
+    out += R"({"dtype":)" + json::fields(c10::toString(tensor.scalar_type()));
+    out += R"(,"itemsize":)" + json::fields(tensor.itemsize());
+    json::append_list(out += R"(,"shape":)", tensor.sizes());
+    json::append_list(out += R"(,"strides":)", tensor.strides());
+    out += tensor.is_cuda() ? "}" : R"(,"on_gpu":false})";
+  } else if (value.isList() && !is_in_list) {
+    json::append_each(out, value.toListRef(),
+                      [&](const c10::IValue& item) { append_value(out, item, true); });
+  } else if (value.isBool()) {
+    json::append(out, value.toBool());
+  } else if (value.isInt()) {
+    json::append(out, value.toInt());
+  } else if (value.isDouble() && std::isfinite(value.toDouble())) {
+    // Whole thousandths: no price needs more, and a decaying rate would make every step's unique.
+    out += std::to_string(std::llround(std::clamp(value.toDouble(), -1e9, 1e9) * 1000)) + "e-3";
+  } else if (value.isString()) {
+    json::append(out, value.toStringView());
+  } else {
+    out += "null";
+  }
+}
+
+inline void append_launches(std::string& out, const Frame& frame) {
+  json::append_list(out += R"(,"kernels":)", frame.kernels);
+  json::append_each(out += R"(,"gemms":)", frame.gemms, [&](const GpupathGemm& gemm) {
+    out += R"({"m":)" + json::fields(gemm.m) + R"(,"n":)" + json::fields(gemm.n);
+    out += R"(,"k":)" + json::fields(gemm.k) + R"(,"batch":)" + json::fields(gemm.batch);
+    out += R"(,"math":)" + json::fields(gemm.math);
+    out += R"(,"output_itemsize":)" + json::fields(gemm.output_itemsize) + '}';
+  });
+}
+
+// A kernel that no operator launched, such as one of Triton's.
+inline std::string describe_kernel(const Frame& frame) {
+  std::string out = R"({"name":)" + json::fields(frame.kernels.front());
+  append_launches(out, frame);
+  return out + '}';
+}
+
+inline std::string describe_operator(const Frame& frame, const c10::FunctionSchema& schema) {
+  std::string out = R"({"name":)" + json::fields(schema.name()) + R"(,"arguments":{)";
+  std::vector<std::string_view> written;
+  for (size_t i = 0; i < std::min(frame.arguments.size(), schema.arguments().size()); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    out += (i > 0 ? "," : "") + json::fields(argument.name()) + ':';
+    append_value(out, frame.arguments[i]);
+    if (is_written(argument)) written.emplace_back(argument.name());
+  }
+  json::append_list(out += R"(},"written":)", written);
+  json::append_each(out += R"(,"outputs":)", new_tensors(frame),
+                    [&](const at::Tensor& tensor) { append_value(out, tensor); });
+  append_launches(out, frame);
+  return out + '}';
+}
+
+}  // namespace observer

@@ -1,0 +1,205 @@
+// The op observer: a RecordFunction callback that names the operator behind each launch. It is
+// the only native code that links to PyTorch, so it is compiled against the user's own.
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/library.h>
+
+#include <deque>
+#include <ranges>
+
+#include "allocations.h"
+#include "describe.h"
+#include "values.h"
+
+namespace observer {
+namespace {
+
+thread_local std::deque<Frame> frames;
+thread_local int backward_depth = 0;
+
+AllocationTracker allocations;
+
+bool is_backward_step(const at::RecordFunction& function) {
+  return std::string_view(function.name()).starts_with("autograd::engine::evaluate_function");
+}
+
+Frame* current_operator() {
+  return !frames.empty() && frames.back().is_operator ? &frames.back() : nullptr;
+}
+
+c10::OperatorHandle handle_of(const Frame& frame) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(frame.function->name(),
+                                                        frame.function->overload_name());
+}
+
+void tag_collective_inputs(const Frame& frame) {
+  const c10::OperatorHandle op = handle_of(frame);
+  for (size_t i = 0; i < frame.arguments.size(); ++i) {
+    if (op.schema().arguments()[i].name().starts_with("output")) continue;
+    for_each_tensor(frame.arguments[i], [](const at::Tensor& sent) { tag(sent, "communication"); });
+  }
+}
+
+std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
+  const std::string_view name = function.name();
+  // Backward runs with gradients off, so where they are on, a checkpoint is recomputing.
+  const bool is_recomputed = (!frames.empty() && frames.back().is_recomputed) ||
+                             (backward_depth > 0 && c10::GradMode::is_enabled());
+  const bool is_outer = current_operator() == nullptr;
+  Frame& frame = frames.emplace_back();
+  frame.function = &function;
+  frame.is_recomputed = is_recomputed;
+  frame.is_operator = name.starts_with("aten::") || function.operator_name().has_value();
+  if (frame.is_operator) {
+    gpupath_count_operator(is_outer);
+    frame.arguments.assign(function.inputs().begin(), function.inputs().end());
+    if (name.starts_with("c10d::")) tag_collective_inputs(frame);
+  } else if (is_backward_step(function)) {
+    ++backward_depth;
+  }
+  return nullptr;
+}
+
+void leave(const at::RecordFunction& function, at::ObserverContext* /*context*/) {
+  // Labels need not nest, and can end on another thread.
+  const auto found = std::ranges::find(std::views::reverse(frames), &function, &Frame::function);
+  if (found == frames.rend()) return;
+  const Frame frame = std::move(*found);
+  frames.erase(std::next(found).base());
+  if (!frame.is_operator && is_backward_step(function)) --backward_depth;
+  if (frame.kernels.empty()) return;
+
+  if (!function.operator_name().has_value()) {
+    gpupath_submit_operator(frame.stream, describe_kernel(frame).c_str(), frame.is_recomputed);
+    return;
+  }
+  const c10::OperatorHandle op = handle_of(frame);
+  gpupath_submit_operator(frame.stream, describe_operator(frame, op.schema()).c_str(),
+                          frame.is_recomputed);
+  give_values(frame, op);
+}
+
+std::unique_ptr<at::ObserverContext> enter_backward_node(const at::RecordFunction& function) {
+  if (std::string_view(function.name()).ends_with("AccumulateGrad")) {
+    for (const c10::IValue& input : function.inputs()) {
+      for_each_tensor(input, [](const at::Tensor& gradient) { tag(gradient, "gradients"); });
+    }
+  }
+  return nullptr;
+}
+
+void launched(void* stream, const char* kernel, const GpupathGemm* gemm) {
+  Frame alone;
+  Frame& frame = current_operator() != nullptr ? frames.back() : alone;
+  frame.stream = stream;
+  frame.kernels.push_back(kernel);
+  if (gemm != nullptr) frame.gemms.push_back(*gemm);
+  if (&frame != &alone) return;
+  const bool is_recomputed = !frames.empty() && frames.back().is_recomputed;
+  gpupath_submit_operator(stream, describe_kernel(alone).c_str(), is_recomputed);
+}
+
+size_t real_copy_limit_bytes() {
+  bool has_integers = false;
+  if (const Frame* frame = current_operator()) {
+    for_each_tensor(frame->arguments,
+                    [&](const at::Tensor& t) { has_integers |= holds_integers(t); });
+  }
+  return has_integers ? kIntegerLimitBytes : kFloatLimitBytes;
+}
+
+// What cuDNN's fastest engines ask for, from what they must hold.
+size_t cudnn_workspace_bytes() {
+  const Frame* frame = current_operator();
+  if (frame == nullptr) return 0;
+  const std::string_view name = frame->function->name();
+  if (name.ends_with("cudnn_attention_backward")) {
+    // The gradient of the queries is summed in fp32. With grouped queries, those of the keys
+    // and values are first written for every query head.
+    const at::Tensor& query = frame->arguments[1].toTensor();
+    const at::Tensor& key = frame->arguments[2].toTensor();
+    const int64_t group = query.size(1) / key.size(1);
+    return query.numel() * sizeof(float) + (group > 1 ? 2 * group * key.nbytes() : 0);
+  }
+  // Tensor cores want channels last, so a convolution transposes any tensor that is not.
+  size_t bytes = 0;
+  if (name.find("convolution") == name.npos) return bytes;
+  for_each_tensor(frame->arguments, [&](const at::Tensor& tensor) {
+    if (tensor.dim() >= 4 && tensor.stride(1) != 1) bytes += tensor.nbytes();
+  });
+  return bytes;
+}
+
+const char* collective_name() {
+  for (const Frame& frame : frames) {
+    const char* name = frame.function->name();
+    if (std::string_view(name).starts_with("c10d::")) return name;
+  }
+  return "";
+}
+
+// These operators learn the size of their results inside a kernel, so the CPU's kernel must run
+// in place of the GPU's, not after it.
+void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const at::Tensor input = (stack->end() - std::ssize(op.schema().arguments()))->toTensor();
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  launched(stream.stream(), "cub::DeviceSelect", nullptr);
+  stream.synchronize();
+
+  const Unobserved unobserved;
+  *(stack->end() - std::ssize(op.schema().arguments())) = on_cpu(input);
+  op.callBoxed(stack);
+  for (auto result = stack->end() - std::ssize(op.schema().returns()); result != stack->end();
+       ++result) {
+    const at::Tensor value = result->toTensor();
+    const at::Tensor placed = at::empty(value.sizes(), value.options().device(input.device()));
+    on_cpu(placed).copy_(value);
+    *result = placed;
+  }
+}
+
+void override_sized_by_values() {
+  struct Silence : c10::WarningHandler {
+    void process(const c10::Warning& /*overriding*/) override {}
+  } silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto* library =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
+  for (const char* name : {"nonzero", "_unique", "_unique2", "unique_dim", "unique_consecutive",
+                           "unique_dim_consecutive"}) {
+    library->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_sized_by_values>());
+  }
+}
+
+}  // namespace
+}  // namespace observer
+
+#pragma GCC visibility push(default)
+
+// Call once PyTorch is imported.
+extern "C" void gpupath_observer_start() {
+  using namespace observer;
+  static constexpr GpupathObserver kObserver{launched, real_copy_limit_bytes, cudnn_workspace_bytes,
+                                             collective_name};
+  gpupath_observe(&kObserver);
+  override_sized_by_values();
+  at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
+                            .needsInputs(true)
+                            .needsOutputs(true)
+                            .scopes({at::RecordScope::FUNCTION}));
+  at::addGlobalCallback(at::RecordFunctionCallback(enter_backward_node)
+                            .needsInputs(true)
+                            .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+// Call once CUDA is initialised.
+extern "C" void gpupath_observer_track_allocations() {
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const auto& entry) {
+    observer::allocations.note(entry, observer::current_operator() != nullptr);
+  });
+}
+
+extern "C" void gpupath_observer_finish() { observer::allocations.note_peak(); }
+
+#pragma GCC visibility pop

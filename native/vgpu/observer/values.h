@@ -1,0 +1,145 @@
+// No kernel runs, yet programs branch on lengths, indices and flags. So an operator whose tensors
+// are all small is run again on the CPU, over the same memory. Any other small result reads 1 if
+// it is a float and 0 if it is an integer.
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones.h>
+
+#include <cmath>
+#include <string_view>
+
+#include "frame.h"
+
+namespace observer {
+
+constexpr size_t kFloatLimitBytes = size_t{256} << 10;
+constexpr size_t kIntegerLimitBytes = size_t{16} << 20;
+
+// While one lives, operators are not observed and reach the CPU's kernels directly.
+class Unobserved {
+  at::DisableRecordFunctionGuard no_callbacks_;
+  c10::impl::ForceDispatchKeyGuard no_modes_{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+};
+
+inline bool holds_integers(const at::Tensor& tensor) {
+  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+}
+
+inline bool is_small(const at::Tensor& tensor) {
+  const size_t limit = holds_integers(tensor) ? kIntegerLimitBytes : kFloatLimitBytes;
+  return is_plain(tensor) && tensor.nbytes() <= limit;
+}
+
+inline at::Tensor on_cpu(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       at::TensorOptions().dtype(tensor.scalar_type()));
+}
+
+// An argument for the CPU's kernel. A large tensor is stood in for by a single 1.
+inline c10::IValue on_cpu(const c10::IValue& value) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    return is_small(tensor) ? on_cpu(tensor) : at::ones({1}, tensor.scalar_type());
+  }
+  if (value.isList()) {
+    c10::impl::GenericList list(value.toList().elementType());
+    for (const c10::IValue& item : value.toListRef()) list.push_back(on_cpu(item));
+    return list;
+  }
+  return value.isDevice() ? c10::IValue(c10::Device(at::kCPU)) : value;
+}
+
+inline bool is_worth_running(const Frame& frame, const c10::OperatorHandle& op) {
+  const std::string_view name = op.schema().name();
+  const bool is_heavy = !frame.gemms.empty() || name.find("attention") != name.npos ||
+                        name.find("conv") != name.npos || name.find("_fused_") != name.npos;
+  if (is_heavy || !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
+
+  bool inputs_are_small = true;
+  bool results_are_small = true;
+  bool results_are_flags = !frame.function->outputs().empty();
+  size_t float_bytes = 0;
+  for_each_tensor(frame.arguments, [&](const at::Tensor& tensor) {
+    inputs_are_small &= is_small(tensor);
+    if (inputs_are_small && !holds_integers(tensor)) float_bytes += tensor.nbytes();
+  });
+  for_each_tensor(frame.function->outputs(), [&](const at::Tensor& tensor) {
+    results_are_small &= is_small(tensor);
+    results_are_flags &= tensor.scalar_type() == at::kBool;
+  });
+  // Comparing the stand-ins of large tensors makes isfinite() true and isnan() false.
+  if (results_are_flags && op.hasTag(at::Tag::pointwise)) return results_are_small;
+  return inputs_are_small && results_are_small && float_bytes <= 4 * kFloatLimitBytes;
+}
+
+// Inputs may be leftovers in memory, and a NaN from those must not look like a diverged run.
+inline void make_finite(const Frame& frame, const c10::FunctionSchema& schema,
+                        const std::vector<at::Tensor>& results) {
+  for (const c10::IValue& argument : frame.arguments) {
+    if (argument.isDouble() && !std::isfinite(argument.toDouble())) return;  // It is meant.
+  }
+  const auto mend = [](const at::Tensor& tensor) {
+    if (tensor.is_floating_point() && tensor.itemsize() > 1) on_cpu(tensor).nan_to_num_(1, 1, -1);
+  };
+  for (const at::Tensor& tensor : results) mend(tensor);
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    if (is_written(schema.arguments()[i])) for_each_tensor(frame.arguments[i], mend);
+  }
+}
+
+inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
+  // Its own generator leaves the script's random numbers on the CPU as they would be.
+  static const auto* generator = new at::Generator(at::detail::createCPUGenerator(0));
+  torch::jit::Stack stack;
+  for (size_t i = 0; i < frame.arguments.size(); ++i) {
+    const bool is_generator = op.schema().arguments()[i].name() == "generator";
+    stack.push_back(is_generator ? c10::IValue(*generator) : on_cpu(frame.arguments[i]));
+  }
+  op.callBoxed(stack);
+
+  const std::vector<c10::IValue>& outputs = frame.function->outputs();
+  for (size_t i = 0; i < std::min(stack.size(), outputs.size()); ++i) {
+    std::vector<at::Tensor> computed;
+    for_each_tensor(stack[i], [&](const at::Tensor& tensor) { computed.push_back(tensor); });
+    size_t next = 0;
+    for_each_tensor(outputs[i], [&](const at::Tensor& result) {
+      const at::Tensor& value = computed.at(next++);
+      if (value.const_data_ptr() != result.const_data_ptr()) on_cpu(result).copy_(value);
+    });
+  }
+  make_finite(frame, op.schema(), new_tensors(frame));
+}
+
+inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) {
+  // all() of unknown flags is true and any() is false: sanity checks pass either way.
+  const bool is_all = schema.name() == "aten::all";
+  const auto fill = [&](const at::Tensor& tensor) {
+    if (!is_small(tensor) || tensor.numel() == 0) return;
+    try {
+      on_cpu(tensor).fill_(is_all || !holds_integers(tensor) ? 1 : 0);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): packed types have no 1.
+    }
+  };
+  for (const at::Tensor& tensor : new_tensors(frame)) fill(tensor);
+  for (size_t i = 0; i < schema.arguments().size(); ++i) {
+    if (schema.arguments()[i].is_out()) for_each_tensor(frame.arguments[i], fill);
+  }
+}
+
+inline void give_values(const Frame& frame, const c10::OperatorHandle& op) {
+  const Unobserved unobserved;
+  if (!is_worth_running(frame, op)) return fill_results(frame, op.schema());
+  try {
+    run_on_cpu(frame, op);
+  } catch (const std::exception&) {
+    // The CPU lacks this type, or an index came from a tensor with no values.
+    fill_results(frame, op.schema());
+  }
+}
+
+}  // namespace observer

@@ -1,0 +1,162 @@
+// cuBLAS: each product is one launch that carries its sizes.
+#include "cublas.h"
+
+namespace vgpu {
+
+enum MathMode : int { CUBLAS_DEFAULT_MATH = 0, CUBLAS_TF32_TENSOR_OP_MATH = 3 };
+
+struct BlasHandle {
+  Stream* stream = nullptr;
+  int math_mode = CUBLAS_DEFAULT_MATH;
+  int pointer_mode = 0;
+};
+
+namespace {
+
+// The kernels that cuBLAS loads. Its workspace comes from PyTorch's allocator.
+constexpr int64_t kLibraryBytes = int64_t{64} << 20;
+
+const char* math_of(const Product& product) {
+  switch (product.input) {
+    case CUDA_R_64F: return "fp64";
+    case CUDA_R_16F: return "fp16";
+    case CUDA_R_16BF: return "bf16";
+    case CUDA_R_8I: return "int8";
+    case CUDA_R_8F_E4M3:
+    case CUDA_R_8F_E5M2: return "fp8";
+    case CUDA_R_4F_E2M1: return "fp4";
+    default: return product.allows_tf32 ? "tf32" : "fp32";
+  }
+}
+
+int itemsize_of(DataType type) {
+  switch (type) {
+    case CUDA_R_64F: return 8;
+    case CUDA_R_16F:
+    case CUDA_R_16BF: return 2;
+    case CUDA_R_8I:
+    case CUDA_R_8F_E4M3:
+    case CUDA_R_8F_E5M2:
+    case CUDA_R_4F_E2M1: return 1;
+    default: return 4;
+  }
+}
+
+BlasStatus gemm(const BlasHandle* handle, Product product) {
+  product.allows_tf32 |= (handle->math_mode & 0xf) == CUBLAS_TF32_TENSOR_OP_MATH;
+  return multiply("cublasGemm", product, handle->stream);
+}
+
+BlasStatus gemv(const BlasHandle* handle, bool transposed, int m, int n, DataType type) {
+  return gemm(handle, {transposed ? n : m, 1, transposed ? m : n, 1, type, type});
+}
+
+}  // namespace
+
+BlasStatus multiply(const char* call, const Product& product, Stream* stream) {
+  const GpupathGemm gemm{.m = product.n,
+                         .n = product.m,
+                         .k = product.k,
+                         .batch = product.batch,
+                         .math = math_of(product),
+                         .output_itemsize = itemsize_of(product.output)};
+  gpupath_describe_gemm(&gemm);
+  return launch(call, stream) == CUDA_SUCCESS ? CUBLAS_STATUS_SUCCESS
+                                              : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+VGPU_API BlasStatus cublasCreate_v2(BlasHandle** handle) {
+  static const bool fits = gpupath_hold("libraries", kLibraryBytes);
+  if (!fits) return CUBLAS_STATUS_ALLOC_FAILED;
+  *handle = new BlasHandle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasDestroy_v2(BlasHandle* handle) {
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasSetStream_v2(BlasHandle* handle, Stream* stream) {
+  handle->stream = stream;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasSetMathMode(BlasHandle* handle, int mode) {
+  handle->math_mode = mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasGetMathMode(BlasHandle* handle, int* mode) {
+  *mode = handle->math_mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasSetPointerMode_v2(BlasHandle* handle, int mode) {
+  handle->pointer_mode = mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_API BlasStatus cublasGetPointerMode_v2(BlasHandle* handle, int* mode) {
+  *mode = handle->pointer_mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_HARMLESS(cublasSetWorkspace_v2)
+
+// Unnamed parameters are transposes, scalars, matrices, and their leading dimensions and strides.
+
+VGPU_API BlasStatus cublasGemmEx(BlasHandle* handle, int, int, int m, int n, int k, void*, void*,
+                                 DataType input, int, void*, int, int, void*, void*,
+                                 DataType output, int, ComputeType compute) {
+  return gemm(handle, {m, n, k, 1, input, output, compute == CUBLAS_COMPUTE_32F_FAST_TF32});
+}
+
+VGPU_API BlasStatus cublasGemmStridedBatchedEx(BlasHandle* handle, int, int, int m, int n, int k,
+                                               void*, void*, DataType input, int, int64_t, void*,
+                                               int, int, int64_t, void*, void*, DataType output,
+                                               int, int64_t, int batch, ComputeType compute) {
+  return gemm(handle, {m, n, k, batch, input, output, compute == CUBLAS_COMPUTE_32F_FAST_TF32});
+}
+
+VGPU_API BlasStatus cublasSgemm_v2(BlasHandle* handle, int, int, int m, int n, int k) {
+  return gemm(handle, {m, n, k, 1, CUDA_R_32F, CUDA_R_32F});
+}
+
+VGPU_API BlasStatus cublasDgemm_v2(BlasHandle* handle, int, int, int m, int n, int k) {
+  return gemm(handle, {m, n, k, 1, CUDA_R_64F, CUDA_R_64F});
+}
+
+VGPU_API BlasStatus cublasSgemmStridedBatched(BlasHandle* handle, int, int, int m, int n, int k,
+                                              void*, void*, int, int64_t, void*, int, int64_t,
+                                              void*, void*, int, int64_t, int batch) {
+  return gemm(handle, {m, n, k, batch, CUDA_R_32F, CUDA_R_32F});
+}
+
+VGPU_API BlasStatus cublasDgemmStridedBatched(BlasHandle* handle, int, int, int m, int n, int k,
+                                              void*, void*, int, int64_t, void*, int, int64_t,
+                                              void*, void*, int, int64_t, int batch) {
+  return gemm(handle, {m, n, k, batch, CUDA_R_64F, CUDA_R_64F});
+}
+
+VGPU_API BlasStatus cublasSgemv_v2(BlasHandle* handle, int transpose, int m, int n) {
+  return gemv(handle, transpose != 0, m, n, CUDA_R_32F);
+}
+
+VGPU_API BlasStatus cublasDgemv_v2(BlasHandle* handle, int transpose, int m, int n) {
+  return gemv(handle, transpose != 0, m, n, CUDA_R_64F);
+}
+
+VGPU_API BlasStatus cublasSdot_v2(BlasHandle* handle, int length) {
+  return gemv(handle, false, 1, length, CUDA_R_32F);
+}
+
+VGPU_API BlasStatus cublasDdot_v2(BlasHandle* handle, int length) {
+  return gemv(handle, false, 1, length, CUDA_R_64F);
+}
+
+VGPU_API BlasStatus cublasDotEx(BlasHandle* handle, int length, void*, DataType type) {
+  return gemv(handle, false, 1, length, type);
+}
+
+}  // namespace vgpu

@@ -1,0 +1,37 @@
+// What cuBLAS and cuBLASLt share.
+#pragma once
+
+#include "driver.h"
+
+namespace vgpu {
+
+enum BlasStatus : int {
+  CUBLAS_STATUS_SUCCESS = 0,
+  CUBLAS_STATUS_ALLOC_FAILED = 3,
+  CUBLAS_STATUS_EXECUTION_FAILED = 13,
+};
+
+enum DataType : int {
+  CUDA_R_32F = 0,
+  CUDA_R_64F = 1,
+  CUDA_R_16F = 2,
+  CUDA_R_8I = 3,
+  CUDA_R_16BF = 14,
+  CUDA_R_8F_E4M3 = 28,
+  CUDA_R_8F_E5M2 = 29,
+  CUDA_R_4F_E2M1 = 33,
+};
+
+enum ComputeType : int { CUBLAS_COMPUTE_32F = 68, CUBLAS_COMPUTE_32F_FAST_TF32 = 77 };
+
+// A product as cuBLAS is told it: column-major, so `m` and `n` are swapped against PyTorch's.
+struct Product {
+  int64_t m, n, k;
+  int64_t batch = 1;
+  DataType input, output;
+  bool allows_tf32 = false;
+};
+
+BlasStatus multiply(const char* call, const Product& product, Stream* stream);
+
+}  // namespace vgpu

@@ -1,0 +1,190 @@
+// The runtime API: errors, devices and memory.
+#include <utility>
+
+#include "cudart_types.h"
+#include "driver.h"
+
+namespace vgpu {
+namespace {
+
+thread_local Status last_error = CUDA_SUCCESS;
+
+Status select_device(int device) {
+  Context* context = nullptr;
+  if (const Status status = DRIVER(cuDevicePrimaryCtxRetain)(&context, device)) return status;
+  return DRIVER(cuCtxSetCurrent)(context);
+}
+
+}  // namespace
+
+Status remember(Status status) {
+  if (status != CUDA_SUCCESS && status != CUDA_ERROR_NOT_READY) last_error = status;
+  return status;
+}
+
+Status ensure_context() {
+  Context* context = nullptr;
+  DRIVER(cuCtxGetCurrent)(&context);
+  return context != nullptr ? CUDA_SUCCESS : remember(select_device(0));
+}
+
+VGPU_API Status cudaGetLastError() { return std::exchange(last_error, CUDA_SUCCESS); }
+
+VGPU_API Status cudaPeekAtLastError() { return last_error; }
+
+VGPU_API const char* cudaGetErrorString(Status status) {
+  const char* text = nullptr;
+  return DRIVER(cuGetErrorString)(status, &text) == CUDA_SUCCESS ? text : "unknown error";
+}
+
+VGPU_API const char* cudaGetErrorName(Status status) {
+  const char* name = nullptr;
+  return DRIVER(cuGetErrorName)(status, &name) == CUDA_SUCCESS ? name : "cudaErrorUnknown";
+}
+
+VGPU_API Status cudaDriverGetVersion(int* version) {
+  *version = kCudaVersion;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
+
+VGPU_API Status cudaGetDriverEntryPointByVersion(const char* name, void** function,
+                                                 unsigned version, uint64_t flags, int* found) {
+  return remember(cuGetProcAddress_v2(name, function, static_cast<int>(version), flags, found));
+}
+
+VGPU_API Status cudaGetDeviceCount(int* count) { return DRIVER(cuDeviceGetCount)(count); }
+
+VGPU_API Status cudaGetDevice(int* device) { return DRIVER(cuCtxGetDevice)(device); }
+
+VGPU_API Status cudaSetDevice(int device) { return remember(select_device(device)); }
+
+VGPU_API Status cudaDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
+  return remember(DRIVER(cuDeviceGetAttribute)(value, attribute, device));
+}
+
+VGPU_API Status cudaGetDeviceProperties(DeviceProperties* out, int device) {
+  Status status = CUDA_SUCCESS;
+  const auto get = [&](DeviceAttribute attribute) {
+    int value = 0;
+    status = cudaDeviceGetAttribute(&value, attribute, device);
+    return value;
+  };
+  *out = {};
+  DRIVER(cuDeviceGetName)(out->name, sizeof out->name, device);
+  DRIVER(cuDeviceGetUuid_v2)(&out->uuid, device);
+  DRIVER(cuDeviceTotalMem_v2)(&out->totalGlobalMem, device);
+  out->sharedMemPerBlock = get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK);
+  out->regsPerBlock = get(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK);
+  out->warpSize = get(CU_DEVICE_ATTRIBUTE_WARP_SIZE);
+  out->maxThreadsPerBlock = get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+  for (int axis = 0; axis < 3; ++axis) {
+    out->maxThreadsDim[axis] = get(DeviceAttribute{CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X + axis});
+    out->maxGridSize[axis] = get(DeviceAttribute{CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X + axis});
+  }
+  out->totalConstMem = get(CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY);
+  out->major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  out->minor = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  out->multiProcessorCount = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  out->canMapHostMemory = get(CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY);
+  out->concurrentKernels = get(CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS);
+  out->pciBusID = get(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+  out->asyncEngineCount = get(CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT);
+  out->unifiedAddressing = get(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING);
+  out->memoryBusWidth = get(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+  out->l2CacheSize = get(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  out->maxThreadsPerMultiProcessor = get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+  out->streamPrioritiesSupported = get(CU_DEVICE_ATTRIBUTE_STREAM_PRIORITIES_SUPPORTED);
+  out->sharedMemPerMultiprocessor = get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  out->regsPerMultiprocessor = get(CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR);
+  out->cooperativeLaunch = get(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH);
+  out->sharedMemPerBlockOptin = get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  out->maxBlocksPerMultiProcessor = get(CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR);
+  return status;
+}
+
+VGPU_API Status cudaDeviceGetPCIBusId(char* bus_id, int length, int device) {
+  return DRIVER(cuDeviceGetPCIBusId)(bus_id, length, device);
+}
+
+VGPU_API Status cudaDeviceCanAccessPeer(int* can_access, int device, int peer) {
+  *can_access = device != peer;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cudaDeviceSynchronize() { return remember(DRIVER(cuCtxSynchronize)()); }
+
+VGPU_API Status cudaMalloc(void** pointer, size_t bytes) {
+  *pointer = nullptr;
+  if (const Status status = ensure_context()) return status;
+  return bytes == 0 ? CUDA_SUCCESS : remember(DRIVER(cuMemAlloc_v2)(pointer, bytes));
+}
+
+VGPU_API Status cudaFree(void* pointer) {
+  return pointer == nullptr ? ensure_context() : remember(DRIVER(cuMemFree_v2)(pointer));
+}
+
+VGPU_API Status cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
+  if (const Status status = ensure_context()) return status;
+  return DRIVER(cuMemGetInfo_v2)(free_bytes, total_bytes);
+}
+
+VGPU_API Status cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  return remember(DRIVER(cuMemHostAlloc)(pointer, bytes, flags));
+}
+
+VGPU_API Status cudaMallocHost(void** pointer, size_t bytes) {
+  return cudaHostAlloc(pointer, bytes, 0);
+}
+
+VGPU_API Status cudaFreeHost(void* pointer) {
+  return pointer == nullptr ? CUDA_SUCCESS : remember(DRIVER(cuMemFreeHost)(pointer));
+}
+
+VGPU_API Status cudaHostRegister(void* pointer, size_t bytes, unsigned flags) {
+  return remember(DRIVER(cuMemHostRegister_v2)(pointer, bytes, flags));
+}
+
+VGPU_API Status cudaHostUnregister(void* pointer) {
+  return remember(DRIVER(cuMemHostUnregister)(pointer));
+}
+
+VGPU_API Status cudaPointerGetAttributes(PointerAttributes* out, const void* pointer) {
+  *out = {};
+  const auto get = DRIVER(cuPointerGetAttribute);
+  get(&out->type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pointer);
+  get(&out->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer);
+  if (out->type != kPageable) out->devicePointer = pointer;
+  if (out->type != CU_MEMORYTYPE_DEVICE) out->hostPointer = pointer;
+  return CUDA_SUCCESS;
+}
+
+VGPU_API Status cudaMemcpyAsync(void* to, const void* from, size_t bytes, int /*kind*/,
+                                Stream* stream) {
+  return remember(DRIVER(cuMemcpyAsync)(to, from, bytes, stream));
+}
+
+VGPU_API Status cudaMemcpy(void* to, const void* from, size_t bytes, int kind) {
+  if (const Status status = cudaMemcpyAsync(to, from, bytes, kind, nullptr)) return status;
+  return remember(DRIVER(cuStreamSynchronize)(nullptr));
+}
+
+VGPU_API Status cudaMemcpyPeerAsync(void* to, int /*to_device*/, const void* from,
+                                    int /*from_device*/, size_t bytes, Stream* stream) {
+  return remember(DRIVER(cuMemcpyAsync)(to, from, bytes, stream));
+}
+
+VGPU_API Status cudaMemsetAsync(void* to, int value, size_t bytes, Stream* stream) {
+  return remember(DRIVER(cuMemsetD8Async)(to, static_cast<unsigned char>(value), bytes, stream));
+}
+
+VGPU_API Status cudaMemset(void* to, int value, size_t bytes) {
+  return cudaMemsetAsync(to, value, bytes, nullptr);
+}
+
+VGPU_HARMLESS(cudaDeviceEnablePeerAccess)
+VGPU_HARMLESS(cudaProfilerStart)
+VGPU_HARMLESS(cudaProfilerStop)
+
+}  // namespace vgpu

@@ -1,0 +1,70 @@
+// What the parts of the virtual NCCL share.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "driver.h"
+
+namespace vgpu {
+
+enum NcclStatus : int { ncclSuccess = 0, ncclUnhandledCudaError = 1, ncclInvalidUsage = 5 };
+
+enum NcclType : int {
+  ncclInt8 = 0,
+  ncclUint8 = 1,
+  ncclInt32 = 2,
+  ncclUint32 = 3,
+  ncclInt64 = 4,
+  ncclUint64 = 5,
+  ncclFloat16 = 6,
+  ncclFloat32 = 7,
+  ncclFloat64 = 8,
+  ncclBfloat16 = 9,
+};
+
+enum Reduction : int { ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4 };
+
+// A member is a rank's place in a communicator.
+struct Communicator {
+  int id;
+  int size;
+  int member;
+  int device;
+  int64_t held_bytes;
+  std::vector<int> live_peers;  // The other members that have a process of their own.
+  std::map<std::string, uint64_t> payload_counts = {};
+};
+
+enum class Kind {
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kBroadcast,
+  kReduce,
+  kAllToAll,
+  kGather,
+  kScatter,
+  kSend,
+  kReceive,
+};
+
+struct Call {
+  Kind kind;
+  const void* input;
+  void* output;
+  size_t count;  // As NCCL takes it: one member's share, where the buffer has one for each.
+  NcclType type;
+  Communicator* communicator;
+  Stream* stream;
+  Reduction reduction = ncclSum;
+  int peer = 0;  // Or the root.
+
+  size_t share_bytes() const;
+};
+
+// Give the calls of one group their results, where those are small enough to steer a program.
+void move_values(const std::vector<Call>& calls);
+
+}  // namespace vgpu

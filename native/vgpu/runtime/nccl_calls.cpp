@@ -1,0 +1,181 @@
+// NCCL's operations. The calls of a group become as few events as NCCL would launch kernels.
+#include <algorithm>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "../json.h"
+#include "nccl.h"
+
+namespace vgpu {
+namespace {
+
+constexpr std::string_view kNames[] = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
+                                       "reduce",     "all_to_all", "gather",         "scatter"};
+
+thread_local int group_depth = 0;
+thread_local std::vector<Call> grouped;
+
+bool is_point_to_point(const Call& call) {
+  return call.kind == Kind::kSend || call.kind == Kind::kReceive;
+}
+
+bool shares_kernel(const Call& a, const Call& b) {
+  if (a.communicator != b.communicator || a.stream != b.stream) return false;
+  return is_point_to_point(a) ? is_point_to_point(b) : a.kind == b.kind && a.peer == b.peer;
+}
+
+void submit_collective(const Call& call, Kind kind, size_t bytes, int root, size_t calls) {
+  const std::string fields =
+      json::fields(call.communicator->id, kNames[static_cast<int>(kind)], bytes, root, calls);
+  gpupath_submit(call.stream, "collective", fields.c_str());
+}
+
+void submit_collectives(std::span<const Call> calls) {
+  const Call& first = calls.front();
+  size_t bytes = 0;
+  for (const Call& call : calls) bytes += call.share_bytes();
+  const bool is_whole = first.kind == Kind::kAllReduce || first.kind == Kind::kBroadcast ||
+                        first.kind == Kind::kReduce;
+  if (!is_whole) bytes *= first.communicator->size;
+  submit_collective(first, first.kind, bytes, first.peer, calls.size());
+}
+
+// PyTorch builds some collectives from sends and receives. Only its operator's name tells them
+// from a pipeline's.
+void submit_point_to_point(std::span<const Call> calls) {
+  const Call& first = calls.front();
+  const Communicator& communicator = *first.communicator;
+  const GpupathObserver* observer = gpupath_observer();
+  const std::string_view name = observer != nullptr ? observer->collective_name() : "";
+
+  if (name.starts_with("c10d::alltoall")) {
+    size_t bytes = 0;
+    for (const Call& call : calls) bytes += call.kind == Kind::kSend ? call.share_bytes() : 0;
+    submit_collective(first, Kind::kAllToAll, bytes, 0, 1);
+  } else if (name.starts_with("c10d::gather") || name.starts_with("c10d::scatter")) {
+    const bool gathers = name.starts_with("c10d::gather");
+    const bool is_root = gathers == (first.kind == Kind::kReceive);
+    submit_collective(first, gathers ? Kind::kGather : Kind::kScatter,
+                      first.share_bytes() * communicator.size,
+                      is_root ? communicator.member : first.peer, 1);
+  } else {
+    std::string parts;
+    json::append_each(parts, calls, [&](const Call& call) {
+      parts += json::array(call.kind == Kind::kSend, call.peer, call.share_bytes());
+    });
+    gpupath_submit(first.stream, "exchange",
+                   json::fields(communicator.id, json::Raw{parts}).c_str());
+  }
+}
+
+void flush_group() {
+  const std::vector<Call> calls = std::exchange(grouped, {});
+  for (auto start = calls.begin(); start != calls.end();) {
+    const auto end = std::find_if_not(
+        start, calls.end(), [&](const Call& call) { return shares_kernel(*start, call); });
+    (is_point_to_point(*start) ? submit_point_to_point : submit_collectives)({start, end});
+    start = end;
+  }
+  move_values(calls);
+}
+
+NcclStatus add(const Call& call) {
+  grouped.push_back(call);
+  if (group_depth == 0) flush_group();
+  return ncclSuccess;
+}
+
+}  // namespace
+
+size_t Call::share_bytes() const {
+  switch (type) {
+    case ncclInt64:
+    case ncclUint64:
+    case ncclFloat64: return count * 8;
+    case ncclInt32:
+    case ncclUint32:
+    case ncclFloat32: return count * 4;
+    case ncclFloat16:
+    case ncclBfloat16: return count * 2;
+    default: return count;
+  }
+}
+
+VGPU_API NcclStatus ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+VGPU_API NcclStatus ncclGroupEnd() {
+  if (group_depth == 0) return ncclInvalidUsage;
+  if (--group_depth == 0) flush_group();
+  return ncclSuccess;
+}
+
+VGPU_API NcclStatus ncclAllReduce(const void* input, void* output, size_t count, NcclType type,
+                                  Reduction reduction, Communicator* communicator, Stream* stream) {
+  return add({Kind::kAllReduce, input, output, count, type, communicator, stream, reduction});
+}
+
+VGPU_API NcclStatus ncclReduceScatter(const void* input, void* output, size_t count, NcclType type,
+                                      Reduction reduction, Communicator* communicator,
+                                      Stream* stream) {
+  return add({Kind::kReduceScatter, input, output, count, type, communicator, stream, reduction});
+}
+
+VGPU_API NcclStatus ncclReduce(const void* input, void* output, size_t count, NcclType type,
+                               Reduction reduction, int root, Communicator* communicator,
+                               Stream* stream) {
+  return add({Kind::kReduce, input, output, count, type, communicator, stream, reduction, root});
+}
+
+VGPU_API NcclStatus ncclAllGather(const void* input, void* output, size_t count, NcclType type,
+                                  Communicator* communicator, Stream* stream) {
+  return add({Kind::kAllGather, input, output, count, type, communicator, stream});
+}
+
+VGPU_API NcclStatus ncclAlltoAll(const void* input, void* output, size_t count, NcclType type,
+                                 Communicator* communicator, Stream* stream) {
+  return add({Kind::kAllToAll, input, output, count, type, communicator, stream});
+}
+
+VGPU_API NcclStatus ncclBroadcast(const void* input, void* output, size_t count, NcclType type,
+                                  int root, Communicator* communicator, Stream* stream) {
+  return add({Kind::kBroadcast, input, output, count, type, communicator, stream, ncclSum, root});
+}
+
+VGPU_API NcclStatus ncclBcast(void* buffer, size_t count, NcclType type, int root,
+                              Communicator* communicator, Stream* stream) {
+  return ncclBroadcast(buffer, buffer, count, type, root, communicator, stream);
+}
+
+VGPU_API NcclStatus ncclGather(const void* input, void* output, size_t count, NcclType type,
+                               int root, Communicator* communicator, Stream* stream) {
+  return add({Kind::kGather, input, output, count, type, communicator, stream, ncclSum, root});
+}
+
+VGPU_API NcclStatus ncclScatter(const void* input, void* output, size_t count, NcclType type,
+                                int root, Communicator* communicator, Stream* stream) {
+  return add({Kind::kScatter, input, output, count, type, communicator, stream, ncclSum, root});
+}
+
+VGPU_API NcclStatus ncclSend(const void* input, size_t count, NcclType type, int peer,
+                             Communicator* communicator, Stream* stream) {
+  return add({Kind::kSend, input, nullptr, count, type, communicator, stream, ncclSum, peer});
+}
+
+VGPU_API NcclStatus ncclRecv(void* output, size_t count, NcclType type, int peer,
+                             Communicator* communicator, Stream* stream) {
+  return add({Kind::kReceive, nullptr, output, count, type, communicator, stream, ncclSum, peer});
+}
+
+// The factor is nearly always 1/size, and applies only to floats, which steer nothing.
+VGPU_API NcclStatus ncclRedOpCreatePreMulSum(Reduction* reduction) {
+  *reduction = ncclAvg;
+  return ncclSuccess;
+}
+
+VGPU_HARMLESS(ncclRedOpDestroy)
+
+}  // namespace vgpu
