@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from gpupath.cli import cluster, collective
+from gpupath.cli import cluster, collective, replay, sim
 from gpupath.errors import InputError
 
 EXIT_BAD_INPUT = 2
@@ -15,6 +15,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(context_settings=sim.SETTINGS)(sim.sim)
+app.command()(replay.replay)
 app.command()(collective.collective)
 app.add_typer(cluster.app, name="cluster")
 

@@ -1,0 +1,45 @@
+"""Passes a script's output on, with a line of progress beneath it."""
+
+import sys
+import time
+from typing import BinaryIO
+
+_ERASE_LINE = b"\r\x1b[K"
+_REDRAW_S = 0.1
+_LOG_EVERY_S = 10.0
+
+
+class ProgressLine:
+    """On a terminal the line is redrawn in place; in a log one is added now and then."""
+
+    def __init__(self, script_stdout: BinaryIO) -> None:
+        self._script_stdout = script_stdout
+        self._is_terminal = sys.stderr.isatty()
+        self._started_at = time.monotonic()
+        self._due_at = self._started_at
+        self._is_drawn = False
+        self._is_mid_line = False
+
+    def output(self, data: bytes, *, is_error: bool) -> None:
+        self.erase()
+        _write(sys.stderr.buffer if is_error else self._script_stdout, data)
+        self._is_mid_line = not data.endswith(b"\n")
+
+    def progress(self, text: str) -> None:
+        now = time.monotonic()
+        if now < self._due_at or self._is_mid_line:
+            return
+        line = f"gpupath: {text} ({now - self._started_at:.0f} s)".encode()
+        self._due_at = now + (_REDRAW_S if self._is_terminal else _LOG_EVERY_S)
+        self._is_drawn = self._is_terminal
+        _write(sys.stderr.buffer, _ERASE_LINE + line if self._is_terminal else line + b"\n")
+
+    def erase(self) -> None:
+        if self._is_drawn:
+            _write(sys.stderr.buffer, _ERASE_LINE)
+            self._is_drawn = False
+
+
+def _write(stream: BinaryIO, data: bytes) -> None:
+    stream.write(data)
+    stream.flush()

@@ -1,0 +1,85 @@
+"""`gpupath sim`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag
+from gpupath.cli.progress import ProgressLine
+from gpupath.cli.run_output import TimelineFlag, check_outputs, finish_run
+from gpupath.errors import InputError
+from gpupath.units import parse_bytes
+
+# The script's flags follow the script, and `-m` must reach us unparsed.
+SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+
+def _flag(metavar: str, help_text: str, *names: str) -> object:
+    return typer.Option(*names, metavar=metavar, help=help_text)
+
+
+def sim(
+    command: Annotated[
+        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE | torchrun ...) [ARGS]...")
+    ],
+    cluster: Annotated[str, _flag("NAME|FILE", "A preset or a cluster file.")] = "dgx-h100",
+    gpus: Annotated[int | None, _flag("N", "How many GPUs; one host if not given.")] = None,
+    gpu: Annotated[str | None, _flag("KIND", "Another kind of GPU in the same cluster.")] = None,
+    power_limit: Annotated[float | None, _flag("WATTS", "Each GPU's power limit.")] = None,
+    steps: Annotated[int | None, _flag("N", "Stop the script after N whole steps.")] = None,
+    python: Annotated[str | None, _flag("PATH", "The Python of the script's environment.")] = None,
+    live: Annotated[str, _flag("all|RANKS", "More ranks to run, such as 1,8-11.")] = "",
+    allow_write: Annotated[
+        list[Path] | None, _flag("DIR", "Keep what the script writes there. Repeatable.")
+    ] = None,
+    allow_network: Annotated[
+        bool, typer.Option("--allow-network", help="Let the script reach the network.")
+    ] = False,
+    host_memory: Annotated[
+        str | None, _flag("SIZE", "The most of this machine's memory that a rank may use.")
+    ] = None,
+    timeout: Annotated[float, _flag("SECONDS", "Give up on a script silent this long.")] = 900,
+    record: Annotated[Path | None, _flag("FILE", "Save the run for `gpupath replay`.")] = None,
+    json: JsonFlag = None,
+    html: HtmlFlag = None,
+    timeline: TimelineFlag = None,
+) -> None:
+    """Predict how a PyTorch script runs on N GPUs: its speed, its memory and where time goes."""
+    from gpupath.sim.options import Options
+    from gpupath.sim.run import run_script
+
+    check_outputs(json, html, timeline, record)
+    options = Options(
+        cluster=cluster,
+        gpus=gpus,
+        gpu=gpu,
+        power_limit_w=power_limit,
+        steps=steps,
+        python=python,
+        live=_parse_ranks(live),
+        allow_write=allow_write or (),
+        allow_network=allow_network,
+        host_memory_bytes=parse_bytes(host_memory, "--host-memory") if host_memory else None,
+        timeout_s=timeout,
+        record=record,
+    )
+    progress = ProgressLine((sys.stderr if json == STDOUT else sys.stdout).buffer)
+    try:
+        run = run_script(command, options, progress)
+    finally:
+        progress.erase()
+    finish_run(run, json, html, timeline)
+
+
+def _parse_ranks(text: str) -> tuple[int, ...] | Literal["all"]:
+    if text.lower() == "all":
+        return "all"
+    ranks: list[int] = []
+    for part in filter(None, text.replace(" ", "").split(",")):
+        ends = part.split("-", 1)
+        if not all(end.isdecimal() and len(end) < 7 for end in ends):
+            raise InputError(f"--live {text}: give all, or ranks such as 1,8-11")
+        ranks += range(int(ends[0]), int(ends[-1]) + 1)
+    return tuple(ranks)

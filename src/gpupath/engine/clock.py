@@ -1,0 +1,94 @@
+"""Simulated time, and resources that the tasks running on them share.
+
+Times are whole nanoseconds, so that a step lasts the same whenever it starts.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from gpupath.units import NS_PER_S
+
+Action = Callable[[], None]
+Task = TypeVar("Task")
+
+
+def to_ns(seconds: float) -> int:
+    return round(seconds * NS_PER_S)
+
+
+class Agenda:
+    """Actions in order of time."""
+
+    def __init__(self) -> None:
+        self.now_ns = 0
+        self._heap: list[tuple[int, int, Action]] = []
+        self._order = itertools.count()
+
+    @property
+    def next_ns(self) -> float:
+        return self._heap[0][0] if self._heap else math.inf
+
+    def at(self, time_ns: int, action: Action) -> None:
+        heapq.heappush(self._heap, (time_ns, next(self._order), action))
+
+    def run_next(self) -> None:
+        self.now_ns, _, action = heapq.heappop(self._heap)
+        action()
+
+
+@dataclass(slots=True)
+class _Running(Generic[Task]):
+    task: Task
+    left_ns: float  # Of work, as if it ran alone.
+    done: Action
+    stretch: float = 1.0
+    end_ns: int = 0
+
+
+class SharedResource(Generic[Task]):
+    """Runs tasks side by side. `stretches` says how many times longer each of a set then takes."""
+
+    def __init__(self, agenda: Agenda, stretches: Callable[[list[Task]], Sequence[float]]) -> None:
+        self._agenda = agenda
+        self._stretches = stretches
+        self._running: list[_Running[Task]] = []
+        self._since_ns = 0
+
+    def start(self, task: Task, work_ns: int, done: Action) -> None:
+        self._account()
+        self._running.append(_Running(task, work_ns, done))
+        self._plan()
+
+    def reconsider(self) -> None:
+        """Call when `stretches` would give another answer for the same tasks."""
+        self._account()
+        self._plan()
+
+    def _account(self) -> None:
+        elapsed_ns = self._agenda.now_ns - self._since_ns
+        self._since_ns = self._agenda.now_ns
+        for running in self._running:
+            running.left_ns = max(0.0, running.left_ns - elapsed_ns / running.stretch)
+
+    def _plan(self) -> None:
+        if not self._running:
+            return
+        stretches = self._stretches([running.task for running in self._running])
+        for running, stretch in zip(self._running, stretches, strict=True):
+            running.stretch = stretch
+            running.end_ns = self._since_ns + round(running.left_ns * stretch)
+        self._agenda.at(min(running.end_ns for running in self._running), self._finish)
+
+    def _finish(self) -> None:
+        now_ns = self._agenda.now_ns
+        finished = [running for running in self._running if running.end_ns <= now_ns]
+        if not finished:
+            return  # A later plan replaced the one that set this time.
+        self._running = [running for running in self._running if running.end_ns > now_ns]
+        self.reconsider()
+        for running in finished:
+            running.done()

@@ -1,0 +1,110 @@
+"""Collectives and sends: ranks meet, then their transfer shares the network with the others."""
+
+import functools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from gpupath.collectives import Collectives, Transfer
+from gpupath.engine.clock import Agenda, SharedResource, to_ns
+from gpupath.engine.cohorts import Ranks
+
+
+@dataclass(frozen=True)
+class Call:
+    """What every party to a transfer must agree on."""
+
+    op: str
+    size_bytes: int
+    root: int = 0
+
+    def matches(self, other: "Call") -> bool:
+        if self.op == other.op == "all_to_all":
+            return True  # Each rank may send another amount.
+        return self == other
+
+
+@dataclass(frozen=True)
+class Completion:
+    transfer: Transfer
+    groups: int  # How many sibling groups ran it.
+    start_ns: int
+
+
+@dataclass(frozen=True)
+class Arrival:
+    rank: int
+    call: Call
+    siblings: tuple[Ranks, ...]
+    done: Callable[[Completion], None]
+
+
+@dataclass(eq=False)
+class Meeting:
+    """A communicator, or one direction of one between two ranks. It carries one call at a time."""
+
+    group: Ranks
+    live_ranks: Ranks
+    arrivals: dict[int, deque[Arrival]] = field(default_factory=lambda: defaultdict(deque))
+    is_busy: bool = False
+
+    def firsts(self) -> list[Arrival]:
+        return [self.arrivals[rank][0] for rank in self.live_ranks if self.arrivals[rank]]
+
+
+class Fabric:
+    def __init__(self, agenda: Agenda, collectives: Collectives, live_ranks: Ranks) -> None:
+        self._agenda = agenda
+        self._live_ranks = frozenset(live_ranks)
+        self._network = SharedResource[Transfer](agenda, collectives.slowdowns)
+        self._meetings: dict[Hashable, Meeting] = {}
+        self._seen: Counter[tuple[int, Ranks]] = Counter()
+        self.transfer = functools.cache(collectives.transfer)
+
+    def live_among(self, group: Ranks) -> Ranks:
+        return tuple(rank for rank in group if rank in self._live_ranks)
+
+    def join(self, rank: int, group: Ranks) -> Meeting:
+        """The communicator of `group` that `rank` makes now: its n-th is each member's n-th."""
+        self._seen[rank, group] += 1
+        return self._meeting((group, self._seen[rank, group]), group)
+
+    def between(self, communicator: Meeting, source: int, destination: int) -> Meeting:
+        return self._meeting((communicator, source, destination), (source, destination))
+
+    def _meeting(self, key: Hashable, group: Ranks) -> Meeting:
+        if key not in self._meetings:
+            self._meetings[key] = Meeting(group, self.live_among(group))
+        return self._meetings[key]
+
+    def arrive(self, meeting: Meeting, arrival: Arrival) -> None:
+        meeting.arrivals[arrival.rank].append(arrival)
+        self._try_to_start(meeting)
+
+    def _try_to_start(self, meeting: Meeting) -> None:
+        parties = meeting.firsts()
+        if meeting.is_busy or len(parties) < len(meeting.live_ranks):
+            return
+        call = max((party.call for party in parties), key=lambda call: call.size_bytes)
+        if not all(call.matches(party.call) for party in parties):
+            return  # NCCL would hang, and so the run ends in a deadlock that shows both.
+        meeting.is_busy = True
+        groups = (meeting.group, *(group for party in parties for group in party.siblings))
+        transfer = self.transfer(call.op, call.size_bytes, groups, root=call.root)
+        start_ns = self._agenda.now_ns
+
+        def finish() -> None:
+            meeting.is_busy = False
+            for party in parties:
+                meeting.arrivals[party.rank].popleft()
+            for party in parties:
+                party.done(Completion(transfer, len(groups), start_ns))
+            self._try_to_start(meeting)
+
+        self._agenda.at(
+            start_ns + to_ns(transfer.latency_s),
+            lambda: self._network.start(transfer, to_ns(transfer.drain_s), finish),
+        )
+
+    def unfinished(self) -> list[Meeting]:
+        return [meeting for meeting in self._meetings.values() if meeting.firsts()]

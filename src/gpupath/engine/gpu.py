@@ -1,0 +1,221 @@
+"""One cohort's GPU: streams run their commands in order, and share the SMs and the host link."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpupath.collectives import Transfer
+from gpupath.engine.clock import Action, Agenda, SharedResource, to_ns
+from gpupath.engine.costs import Cost
+from gpupath.engine.fabric import Arrival, Call, Completion, Fabric, Meeting
+from gpupath.timeline import Activity, Operation
+
+# Collectives cannot take every SM from compute, however many of them wait at once.
+_LEAST_FREE_SM_SHARE = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    name: str
+    cost: Cost
+    recomputed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HostCopy:
+    direction: str
+    size_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """This rank's part in one transfer."""
+
+    meeting: Meeting
+    call: Call
+    siblings: tuple[tuple[int, ...], ...] = ()
+    calls: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Communicate:
+    parts: tuple[Part, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    marker: int
+
+
+@dataclass(frozen=True, slots=True)
+class Await:
+    marker: int
+
+
+_Marking = Signal | Await
+Work = Compute | HostCopy | Communicate | _Marking
+
+
+@dataclass(slots=True)
+class _Stream:
+    id: int
+    queue: deque[tuple[int, Work]] = field(default_factory=deque)  # With the earliest start.
+    is_busy: bool = False
+
+
+class VirtualGpu:
+    """Calls `progressed` whenever work completes, and `log` with what ran when."""
+
+    def __init__(
+        self,
+        rank: int,
+        sms: int,
+        agenda: Agenda,
+        fabric: Fabric,
+        progressed: Action,
+        log: Callable[[Operation], None] | None,
+    ) -> None:
+        self.queued = 0
+        self.launched = 0  # The queued work that is more than a marker.
+        self.marker_ns: dict[int, int] = {}
+        self._rank = rank
+        self._sms = sms
+        self._agenda = agenda
+        self._fabric = fabric
+        self._progressed = progressed
+        self._log = log
+        self._streams: dict[int, _Stream] = {}
+        self._awaiting: dict[int, list[_Stream]] = defaultdict(list)
+        self._held_sms = 0
+        self._cores = SharedResource[Cost](agenda, self._compute_stretches)
+        self._host_links = {
+            direction: SharedResource[HostCopy](agenda, lambda copies: [len(copies)] * len(copies))
+            for direction in ("to_device", "to_host")
+        }
+
+    def enqueue(self, stream_id: int, earliest_ns: int, work: Work) -> None:
+        if stream_id not in self._streams:
+            self._streams[stream_id] = _Stream(stream_id)
+        stream = self._streams[stream_id]
+        stream.queue.append((earliest_ns, work))
+        self.queued += 1
+        self.launched += not isinstance(work, _Marking)
+        if not stream.is_busy:
+            stream.is_busy = True
+            self._agenda.at(earliest_ns, partial(self._run, stream))
+
+    def _compute_stretches(self, costs: list[Cost]) -> list[float]:
+        crowding = max(1.0, sum(cost.occupancy for cost in costs))
+        if not self._held_sms:
+            return [crowding] * len(costs)
+        free_share = max(_LEAST_FREE_SM_SHARE, 1 - self._held_sms / self._sms)
+        return [crowding * cost.stretch(free_share) for cost in costs]
+
+    def _hold_sms(self, sms: int) -> None:
+        self._held_sms += sms
+        self._cores.reconsider()
+
+    def _run(self, stream: _Stream) -> None:
+        """Start the work at the head of a stream, passing over that which takes no time."""
+        now_ns = self._agenda.now_ns
+        while stream.queue:
+            earliest_ns, work = stream.queue[0]
+            if earliest_ns > now_ns:
+                self._agenda.at(earliest_ns, partial(self._run, stream))
+                break
+            if isinstance(work, Signal):
+                self.marker_ns[work.marker] = now_ns
+                for waiter in self._awaiting.pop(work.marker, ()):
+                    self._agenda.at(now_ns, partial(self._run, waiter))
+            elif not isinstance(work, Await):
+                self._start(stream, work)
+                break
+            elif work.marker not in self.marker_ns:
+                self._awaiting[work.marker].append(stream)
+                break
+            self._retire(stream)
+        stream.is_busy = bool(stream.queue)
+        self._progressed()
+
+    def _retire(self, stream: _Stream) -> None:
+        _, work = stream.queue.popleft()
+        self.queued -= 1
+        self.launched -= not isinstance(work, _Marking)
+
+    def _start(self, stream: _Stream, work: Compute | HostCopy | Communicate) -> None:
+        if isinstance(work, Communicate):
+            self._communicate(stream, work)
+            return
+        done = partial(self._finish, stream, work, self._agenda.now_ns)
+        if isinstance(work, Compute):
+            self._cores.start(work.cost, to_ns(work.cost.seconds), done)
+        else:
+            self._host_links[work.direction].start(work, to_ns(work.seconds), done)
+
+    def _finish(self, stream: _Stream, work: Compute | HostCopy, start_ns: int) -> None:
+        if self._log:
+            span = (self._rank, stream.id, start_ns, self._agenda.now_ns)
+            self._log(_describe(span, work))
+        self._retire(stream)
+        self._run(stream)
+
+    def _communicate(self, stream: _Stream, work: Communicate) -> None:
+        arrived_ns = self._agenda.now_ns
+        parts_left = len(work.parts)
+        # NCCL's kernel holds its SMs from now on, even while it waits for a late peer.
+        sms = max(self._alone(part).sms for part in work.parts)
+        self._hold_sms(sms)
+
+        def done(part: Part, completion: Completion) -> None:
+            nonlocal parts_left
+            self._log_transfer(stream, part, completion, arrived_ns)
+            parts_left -= 1
+            if not parts_left:
+                self._hold_sms(-sms)
+                self._retire(stream)
+                self._run(stream)
+
+        for part in work.parts:
+            arrival = Arrival(self._rank, part.call, part.siblings, partial(done, part))
+            self._fabric.arrive(part.meeting, arrival)
+
+    def _alone(self, part: Part) -> Transfer:
+        groups = (part.meeting.group, *part.siblings)
+        return self._fabric.transfer(
+            part.call.op, part.call.size_bytes, groups, root=part.call.root
+        )
+
+    def _log_transfer(
+        self, stream: _Stream, part: Part, completion: Completion, arrived_ns: int
+    ) -> None:
+        if not self._log:
+            return
+        transfer, start_ns = completion.transfer, completion.start_ns
+        if start_ns > arrived_ns:
+            name = f"waiting to start {transfer.op}"
+            self._log(Operation(self._rank, stream.id, arrived_ns, start_ns, Activity.IDLE, name))
+        self._log(
+            Operation(
+                *(self._rank, stream.id, start_ns, self._agenda.now_ns),
+                Activity.COMMUNICATION,
+                transfer.op,
+                category=transfer.algorithm,
+                size_bytes=transfer.size_bytes,
+                group_size=len(part.meeting.group),
+                groups=completion.groups,
+                calls=part.calls,
+                # The traffic is told once, by the first live member.
+                transfer=transfer if part.meeting.live_ranks[0] == self._rank else None,
+            )
+        )
+
+
+def _describe(span: tuple[int, int, int, int], work: Compute | HostCopy) -> Operation:
+    if isinstance(work, HostCopy):
+        name = f"copy {work.direction.replace('_', ' ')}"
+        return Operation(*span, Activity.HOST_COPY, name, "copy", size_bytes=work.size_bytes)
+    cost = work.cost
+    flops = 0 if work.recomputed else cost.flops
+    return Operation(*span, Activity.COMPUTE, work.name, cost.category, cost.basis, flops)

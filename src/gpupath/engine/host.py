@@ -1,0 +1,218 @@
+"""One cohort's host: it spends time on counted work, queues commands, and waits for the GPU."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gpupath.cluster import Cluster
+from gpupath.engine import events as ev
+from gpupath.engine.clock import Agenda
+from gpupath.engine.cohorts import Cohort
+from gpupath.engine.costs import KernelCosts
+from gpupath.engine.fabric import Call, Fabric, Meeting
+from gpupath.engine.gpu import Await, Communicate, Compute, HostCopy, Part, Signal, VirtualGpu, Work
+from gpupath.errors import InputError
+from gpupath.timeline import HOST_STREAM, Activity, Operation
+
+# Assumed, for a current server CPU. An outer operator's time includes the Python around it.
+OUTER_OPERATOR_NS = 5_000
+INNER_OPERATOR_NS = 700
+LAUNCH_NS = 4_000
+DRIVER_CALL_NS = 1_000
+LAUNCH_LATENCY_NS = 3_000  # From the end of a launch to its start on an idle GPU.
+WAKE_UP_NS = 3_000  # From the GPU's finishing to the return of a call that waits for it.
+QUEUE_DEPTH = 1024  # The host blocks when it is this far ahead of the GPU.
+
+_COPY_LATENCY_S = 2e-6
+_PAGEABLE_BYTES_PER_S = 12e9  # One core's copy through the driver's staging buffer.
+_LEAST_SLEEP_NS = 50_000  # Shorter waits are reads of the clock, which count as host work.
+
+
+@dataclass
+class History:
+    """What happened to a cohort, with times. Kept only when there is to be a report."""
+
+    operations: list[Operation] = field(default_factory=list)
+    remarks: list[tuple[int, ev.Remark | ev.StepEnd]] = field(default_factory=list)
+    first_product_ns: int | None = None  # When it first issued a GEMM or the like.
+
+
+class Host:
+    """Works through `inbox`. Questions and waits are answered through `answer`."""
+
+    def __init__(
+        self,
+        cohort: Cohort,
+        cohort_of: list[Cohort],
+        cluster: Cluster,
+        agenda: Agenda,
+        fabric: Fabric,
+        history: History | None,
+    ) -> None:
+        self.cohort = cohort
+        self.history = history
+        self.inbox: deque[ev.Event | ev.Question] = deque()
+        self.answer: Callable[[int], None] = lambda _: None
+        self.clock_ns = 0
+        self.has_ended = False
+        gpu = cluster.gpu_of(cohort.rank)
+        log = history.operations.append if history else None
+        self.gpu = VirtualGpu(cohort.rank, gpu.sms, agenda, fabric, self._check_wait, log)
+        self._cohort_of = cohort_of
+        self._agenda = agenda
+        self._fabric = fabric
+        self._costs = KernelCosts(gpu)
+        self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
+        self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
+        self._communicators: dict[int, Meeting] = {}
+        self._own_markers = itertools.count(-1, -1)
+        self._step_markers: list[int] = []
+        self._wait: tuple[Callable[[], bool], Callable[[], None]] | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._wait is not None
+
+    @property
+    def step_ends_ns(self) -> list[int]:
+        reached = self.gpu.marker_ns
+        return [reached[marker] for marker in self._step_markers if marker in reached]
+
+    def work(self) -> None:
+        """Go on until the inbox is empty or something must be waited for."""
+        while self.inbox and not self._wait:
+            event = self.inbox.popleft()
+            if isinstance(event, ev.HostWork):
+                self._spend(event)
+            elif isinstance(event, ev.Command):
+                self._issue(event)
+            elif isinstance(event, ev.Remark):
+                self._remark(event)
+            elif isinstance(event, ev.Sync):
+                self._synchronize(event)
+            elif isinstance(event, ev.Question):
+                self._ask(event)
+            else:
+                self._define(event)
+
+    def _spend(self, work: ev.HostWork) -> None:
+        self.clock_ns += (
+            work.outer_operators * OUTER_OPERATOR_NS
+            + work.inner_operators * INNER_OPERATOR_NS
+            + work.launches * LAUNCH_NS
+            + work.calls * DRIVER_CALL_NS
+            + work.waited_ns
+        )
+        if self.history and work.waited_ns >= _LEAST_SLEEP_NS:
+            span = (self.cohort.rank, HOST_STREAM, self.clock_ns - work.waited_ns, self.clock_ns)
+            self.history.operations.append(Operation(*span, Activity.IDLE, "sleep"))
+
+    def _remark(self, remark: ev.Remark | ev.StepEnd) -> None:
+        if self.history:
+            self.history.remarks.append((self.clock_ns, remark))
+
+    def _define(self, event: ev.Operator | ev.Group | ev.Communicator) -> None:
+        match event:
+            case ev.Operator(op):
+                cost = self._costs.price(op)
+                self._operators.append((Compute(op.name, cost), Compute(op.name, cost, True)))
+                if cost.flops and self.history and self.history.first_product_ns is None:
+                    self.history.first_product_ns = self.clock_ns
+            case ev.Group(ranks):
+                if self._cohort_of[ranks[0]] is self.cohort and not self._fabric.live_among(ranks):
+                    self.cohort.add_silent_group(ranks)
+            case ev.Communicator(number, ranks):
+                self._communicators[number] = self._fabric.join(self.cohort.rank, ranks)
+
+    def _issue(self, command: ev.Command) -> None:
+        self._enqueue(command.stream, self._work_for(command))
+        if self.gpu.launched >= QUEUE_DEPTH:
+            self._wait_until(lambda: self.gpu.launched < QUEUE_DEPTH, self._catch_up)
+
+    def _enqueue(self, stream: int, work: Work) -> None:
+        self.gpu.enqueue(stream, self.clock_ns + LAUNCH_LATENCY_NS, work)
+
+    def _work_for(self, command: ev.Command) -> Work:
+        match command:
+            case ev.Kernel():
+                return self._operators[command.operator][command.recomputed]
+            case ev.Record():
+                return Signal(command.marker)
+            case ev.Wait():
+                return Await(command.marker)
+            case ev.Memset():
+                return Compute("memset", self._costs.memset(command.size_bytes))
+            case ev.Copy(direction="on_device"):
+                return Compute("copy on device", self._costs.device_copy(command.size_bytes))
+            case ev.Copy():
+                rate = self._link_bytes_per_s
+                rate = min(rate, _PAGEABLE_BYTES_PER_S) if command.pageable else rate
+                seconds = _COPY_LATENCY_S + command.size_bytes / rate
+                return HostCopy(command.direction, command.size_bytes, seconds)
+            case ev.Collective():
+                meeting = self._communicators[command.communicator]
+                call = Call(command.op, command.size_bytes, command.root)
+                siblings = self.cohort.siblings_of(meeting.group)
+                return Communicate((Part(meeting, call, siblings, command.calls),))
+            case ev.Exchange():
+                meeting = self._communicators[command.communicator]
+                return Communicate(tuple(self._part(meeting, *part) for part in command.parts))
+            case ev.StepEnd():
+                self._remark(command)
+                self._step_markers.append(next(self._own_markers))
+                return Signal(self._step_markers[-1])
+
+    def _part(self, communicator: Meeting, sends: bool, member: int, size_bytes: int) -> Part:
+        rank, peer = self.cohort.rank, communicator.group[member]
+        if self._cohort_of[peer].rank != peer:
+            raise InputError(
+                f"rank {rank} {'sends to' if sends else 'receives from'} rank {peer}, which is "
+                "not running. One rank stands for the others only where all run one program; "
+                "name every rank that sends or receives with --live, or give --live all"
+            )
+        ends = (rank, peer) if sends else (peer, rank)
+        return Part(self._fabric.between(communicator, *ends), Call("send_recv", size_bytes))
+
+    def _synchronize(self, sync: ev.Sync) -> None:
+        def wake() -> None:
+            self.clock_ns = max(self.clock_ns, self._agenda.now_ns + WAKE_UP_NS)
+            self.answer(0)
+
+        if isinstance(sync, ev.SyncDevice):
+            # Its own marker keeps the wait from ending in the GPU's past.
+            self._enqueue(HOST_STREAM, Signal(next(self._own_markers)))
+            self._wait_until(lambda: not self.gpu.queued, wake)
+            return
+        marker = next(self._own_markers)
+        if isinstance(sync, ev.SyncEvent):
+            self._enqueue(HOST_STREAM, Await(sync.marker))
+        self._enqueue(
+            sync.stream if isinstance(sync, ev.SyncStream) else HOST_STREAM, Signal(marker)
+        )
+        self._wait_until(lambda: marker in self.gpu.marker_ns, wake)
+
+    def _ask(self, question: ev.Question) -> None:
+        if isinstance(question, ev.Clock):
+            self.answer(self.clock_ns)
+            return
+
+        def answer() -> None:
+            completed_ns = self.gpu.marker_ns.get(question.marker, -1)
+            self.answer(completed_ns if completed_ns <= self.clock_ns else -1)
+
+        # All that happens up to the host's present must have happened.
+        self._agenda.at(self.clock_ns + 1, self._check_wait)
+        self._wait_until(lambda: self._agenda.now_ns > self.clock_ns, answer)
+
+    def _catch_up(self) -> None:
+        self.clock_ns = max(self.clock_ns, self._agenda.now_ns)
+
+    def _wait_until(self, condition: Callable[[], bool], then: Callable[[], None]) -> None:
+        self._wait = (condition, then)
+
+    def _check_wait(self) -> None:
+        if self._wait and self._wait[0]():
+            then = self._wait[1]
+            self._wait = None
+            then()

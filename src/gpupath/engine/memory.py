@@ -1,0 +1,83 @@
+"""From the allocator's events to memory by kind."""
+
+from dataclasses import dataclass
+
+from gpupath.engine import events as ev
+from gpupath.engine.host import History
+from gpupath.timeline import MemoryChange
+
+# A block with several tags is of the first kind here: DDP broadcasts weights, and sums gradients.
+_TAG_ORDER = ("weights", "optimizer", "gradients", "communication")
+
+
+@dataclass(slots=True)
+class _Block:
+    size_bytes: int
+    guess: str
+    step_made: int
+    step_freed: int | None = None
+    tag: str | None = None
+
+    def kind(self, last_step: int) -> str:
+        if self.tag:
+            return self.tag
+        step_freed = last_step if self.step_freed is None else self.step_freed
+        outlives_a_step = step_freed - self.step_made > 1
+        return "other" if self.guess == "activations" and outlives_a_step else self.guess
+
+
+@dataclass(frozen=True)
+class MemoryHistory:
+    changes: list[MemoryChange]  # After a fatal failure to allocate, they end there.
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    failures: list[ev.OutOfMemory]
+
+
+def _guess(allocation: ev.Allocate, is_updating: bool, is_setting_up: bool) -> str:
+    if is_updating:
+        return "optimizer"
+    if not allocation.in_operator:
+        return "weights"  # A storage was resized, as FSDP does to hold gathered weights.
+    return "other" if is_setting_up else "activations"
+
+
+def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistory:
+    live: dict[int, _Block] = {}
+    held: dict[str, int] = {}
+    changes: list[tuple[int, _Block | str, int]] = []
+    failures = []
+    steps = updating = peak_allocated = peak_reserved = changes_at_failure = 0
+    for time_ns, remark in history.remarks:
+        match remark:
+            case ev.Allocate():
+                is_setting_up = time_ns < (history.first_product_ns or 0)
+                guess = _guess(remark, updating > 0, is_setting_up)
+                live[remark.address] = _Block(remark.size_bytes, guess, steps)
+                changes.append((time_ns, live[remark.address], remark.size_bytes))
+            case ev.Free() if block := live.pop(remark.address, None):
+                block.step_freed = steps
+                changes.append((time_ns, block, -block.size_bytes))
+            case ev.Tag() if block := live.get(remark.address):
+                block.tag = min(remark.use, block.tag or remark.use, key=_TAG_ORDER.index)
+            case ev.Held(holder, total_bytes):
+                changes.append((time_ns, holder, total_bytes - held.get(holder, 0)))
+                held[holder] = total_bytes
+            case ev.Reserved():
+                peak_reserved = max(peak_reserved, remark.total_bytes)
+            case ev.PeakAllocated():
+                peak_allocated = max(peak_allocated, remark.total_bytes)
+            case ev.Updating():
+                updating += 1 if remark.begins else -1
+            case ev.StepEnd():
+                steps += 1
+            case ev.OutOfMemory():
+                failures.append(remark)
+                changes_at_failure = len(changes)
+    if ran_out and failures:
+        del changes[changes_at_failure:]
+    rows = [
+        MemoryChange(rank, time_ns, what if isinstance(what, str) else what.kind(steps), change)
+        for time_ns, what, change in changes
+    ]
+    return MemoryHistory(rows, peak_allocated, peak_reserved, failures)

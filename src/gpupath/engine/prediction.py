@@ -1,0 +1,52 @@
+"""The result of `sim` and `replay`."""
+
+from dataclasses import dataclass
+
+from gpupath.analysis.memory import MemoryUse
+from gpupath.analysis.steps import Breakdown, CollectiveTime, OperatorTime
+from gpupath.analysis.traffic import OpTotal, Pair
+from gpupath.engine.recording import Status
+from gpupath.timeline.tables import Timeline
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """Times are modelled and memory is emulated; none of it is measured.
+
+    Figures "a step" are of the steady step. If the script made no whole step, `step_time_s` and
+    `mfu` are None and the others cover the whole run.
+    """
+
+    status: Status
+    error: str | None
+    world_size: int
+    step_time_s: float | None
+    mfu: float | None
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    exposed_communication_s: float
+    memory: MemoryUse  # Of the rank with the least to spare.
+    advice: tuple[str, ...]
+    breakdown: Breakdown
+    weakly_known_share: float  # Of kernel time.
+    kernel_time_by_basis_s: dict[str, float]
+    costliest_ops: tuple[OperatorTime, ...]
+    costliest_collectives: tuple[CollectiveTime, ...]
+    step_times_s: tuple[float, ...]
+    cluster: str
+    gpus: dict[str, int]  # How many of each kind.
+    live_ranks: tuple[int, ...]
+    command: tuple[str, ...]
+    torch_version: str
+    warnings: tuple[str, ...]
+    ops: dict[str, OpTotal]
+    pairs: tuple[Pair, ...]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A prediction with all that it was drawn from."""
+
+    prediction: Prediction
+    timeline: Timeline
+    step: int | None

@@ -1,0 +1,101 @@
+"""A run's work, and its file: gzip of JSON, with no code in it."""
+
+import gzip
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gpupath.cluster import Cluster, cluster_from_spec
+from gpupath.engine.events import Count, Event
+from gpupath.errors import InputError
+from gpupath.files import write_atomically
+from gpupath.units import GIB, format_bytes
+
+FORMAT = "gpupath recording"
+VERSION = 1
+MAX_UNPACKED_BYTES = GIB
+
+Status = Literal["ok", "out_of_memory", "failed"]
+
+
+class Setting(msgspec.Struct, frozen=True):
+    """The cluster that a run was recorded for."""
+
+    cluster: dict[str, Any]
+    gpus: int
+    gpu: str | None
+    gpus_per_node: int | None
+    power_limit_w: float | None
+    nccl_environment: dict[str, str]
+
+    def build_cluster(self) -> Cluster:
+        return cluster_from_spec(
+            self.cluster,
+            gpus=self.gpus,
+            gpu=self.gpu,
+            gpus_per_node=self.gpus_per_node,
+            power_limit_w=self.power_limit_w,
+        )
+
+
+class Program(msgspec.Struct, frozen=True):
+    rank: Count
+    events: list[Event]
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    status: Status
+    error: str | None = None  # Why it failed.
+    rank: int | None = None  # Whose failure ended the run.
+    notes: tuple[str, ...] = ()  # What the launcher wants the user to know.
+
+
+class _Header(msgspec.Struct, frozen=True, kw_only=True):
+    format: str
+    version: int
+
+
+class Recording(_Header, frozen=True, kw_only=True):
+    format: str = FORMAT
+    version: int = VERSION
+    command: tuple[str, ...]
+    torch_version: str
+    setting: Setting
+    outcome: Outcome
+    programs: Annotated[list[Program], msgspec.Meta(min_length=1)]
+
+
+def save_recording(recording: Recording, path: Path) -> None:
+    write_atomically(path, gzip.compress(msgspec.json.encode(recording), compresslevel=3, mtime=0))
+
+
+def load_recording(path: Path) -> Recording:
+    not_ours = f"{path} is not a gpupath recording; make one with `gpupath sim --record FILE`"
+    try:
+        with gzip.open(path) as file:
+            content = file.read(MAX_UNPACKED_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{not_ours} ({error})") from error
+    except OSError as error:
+        raise InputError(f"cannot read the recording {path}: {error.strerror}") from error
+    if len(content) > MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{path} unpacks to more than {format_bytes(MAX_UNPACKED_BYTES)}; record fewer --steps"
+        )
+    try:
+        header = msgspec.json.decode(content, type=_Header)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(not_ours) from error
+    if header.format != FORMAT:
+        raise InputError(not_ours)
+    if header.version != VERSION:
+        raise InputError(
+            f"{path} is a version {header.version} recording, and this gpupath reads version "
+            f"{VERSION}; upgrade gpupath"
+        )
+    try:
+        return msgspec.json.decode(content, type=Recording)
+    except msgspec.DecodeError as error:
+        raise InputError(f"the recording {path} is damaged ({error}); record it again") from error

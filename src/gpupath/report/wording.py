@@ -1,0 +1,117 @@
+"""What the terminal and the page both say about a prediction."""
+
+from dataclasses import dataclass
+
+from gpupath.engine.prediction import Prediction
+from gpupath.units import format_bytes, format_seconds
+
+MEMORY_LABELS = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state",
+    "activations": "activations",
+    "communication": "communication buffers",
+    "other": "other tensors",
+    "cache": "allocator cache",
+    "context": "CUDA context",
+    "nccl": "NCCL",
+    "libraries": "cuBLAS and cuDNN",
+}
+
+
+@dataclass(frozen=True)
+class Share:
+    key: str
+    label: str
+    amount: str
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: int  # The rest hold numbers.
+
+
+def hardware(prediction: Prediction) -> str:
+    gpus = " + ".join(f"{count:,} x {kind}" for kind, count in prediction.gpus.items())
+    return f"{gpus} ({prediction.cluster})"
+
+
+def verdict(prediction: Prediction) -> tuple[str, str]:
+    """The answer in a word or three, and the figures behind it."""
+    memory = prediction.memory
+    used = f"{format_bytes(memory.used_bytes)} of {format_bytes(memory.capacity_bytes)}"
+    if prediction.status == "failed":
+        return "Failed", prediction.error or ""
+    if memory.failed_request_bytes is None:
+        return "Fits", f"{used} at the peak, {format_bytes(memory.headroom_bytes)} to spare"
+    wanted = format_bytes(memory.failed_request_bytes)
+    short = f", at least {format_bytes(-memory.headroom_bytes)} short" * (memory.headroom_bytes < 0)
+    return "Does not fit", f"rank {memory.rank} asked for {wanted} with {used} in use{short}"
+
+
+def time_title(prediction: Prediction) -> str:
+    return f"Where {'the run' if prediction.step_time_s is None else 'a step'} goes"
+
+
+def memory_title(prediction: Prediction) -> str:
+    moment = "when it ran out" if prediction.status == "out_of_memory" else "at its peak"
+    return f"Memory of rank {prediction.memory.rank} {moment}"
+
+
+def time_shares(prediction: Prediction) -> list[Share]:
+    breakdown = prediction.breakdown
+    parts = [
+        ("compute", "compute", breakdown.compute_s),
+        ("communication", "exposed communication", breakdown.exposed_communication_s),
+        ("host_copy", "copies to and from the host", breakdown.host_copy_s),
+        ("host", "host-bound", breakdown.host_bound_s),
+        ("idle", "idle", breakdown.idle_s),
+    ]
+    total_s = sum(seconds for *_, seconds in parts) or 1
+    return [Share(key, label, format_seconds(s), s / total_s) for key, label, s in parts]
+
+
+def memory_shares(prediction: Prediction) -> list[Share]:
+    """As fractions of the GPU's capacity."""
+    memory = prediction.memory
+    return [
+        Share(kind, MEMORY_LABELS[kind], format_bytes(size), size / memory.capacity_bytes)
+        for kind, size in memory.by_kind_bytes.items()
+        if size
+    ]
+
+
+def listings(prediction: Prediction) -> list[Listing]:
+    operators = Listing(
+        "Costliest operators",
+        ("operator", "kind", "basis", "calls", "time"),
+        [
+            (op.name, op.category, op.basis, f"{op.count:,}", format_seconds(op.time_s))
+            for op in prediction.costliest_ops
+        ],
+        text_columns=3,
+    )
+    collectives = Listing(
+        "Costliest collectives, hidden time included",
+        ("collective", "algorithm", "ranks", "size", "calls", "time"),
+        [
+            (
+                *(call.op, call.algorithm, f"{call.ranks:,}", format_bytes(call.size_bytes)),
+                *(f"{call.count:,}", format_seconds(call.time_s)),
+            )
+            for call in prediction.costliest_collectives
+        ],
+        text_columns=2,
+    )
+    return [listing for listing in (operators, collectives) if listing.rows]
+
+
+def trust(prediction: Prediction) -> str:
+    return (
+        f"Times are modelled, and {prediction.weakly_known_share:.0%} of kernel time rests on "
+        "weakly known costs. Memory is emulated, by PyTorch's own allocator."
+    )

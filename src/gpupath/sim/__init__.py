@@ -1,0 +1,1 @@
+"""Simulate an unmodified training script."""

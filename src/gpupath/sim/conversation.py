@@ -1,0 +1,149 @@
+"""What live ranks say to the engine, and what they are answered."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gpupath.collectives import Collectives
+from gpupath.engine import events as ev
+from gpupath.engine.cohorts import Ranks
+from gpupath.engine.timing import Engine
+
+# Without --steps, a script runs until it has made both this many steps and this many events:
+# about half a minute of a large model, or the whole of a small example.
+ENOUGH_STEPS = 5
+ENOUGH_EVENTS = 400_000
+MAX_EVENTS = 5_000_000
+
+
+class _Payload(msgspec.Struct, array_like=True, frozen=True):
+    """The values of a small collective, on their way from one live member to another."""
+
+    communicator: int
+    source: int
+    destination: int
+    number: int
+
+
+class Offer(_Payload, tag="offer", frozen=True):
+    hex: str
+
+
+class Fetch(_Payload, tag="fetch", frozen=True):
+    pass
+
+
+class MayGoOn(msgspec.Struct, array_like=True, frozen=True, tag="may_go_on"):
+    pass
+
+
+_PayloadKey = tuple[tuple[Ranks, int], int, int, int]
+_decoder = msgspec.json.Decoder(ev.Event | ev.Question | Offer | Fetch | MayGoOn)
+
+
+@dataclass
+class Speaker:
+    """One live rank's side."""
+
+    rank: int
+    send: Callable[[bytes], None]
+    events: list[ev.Event] = field(default_factory=list)
+    updates: int = 0
+    was_stopped: bool = False
+    fetching: _PayloadKey | None = None
+    # By their numbers in this rank: the members, and how many had those members before.
+    communicators: dict[int, tuple[Ranks, int]] = field(default_factory=dict)
+    unread: bytearray = field(default_factory=bytearray)
+
+    def answer(self, value: object) -> None:
+        self.send(f"{value}\n".encode())
+
+    def key_of(self, payload: _Payload) -> _PayloadKey:
+        communicator = self.communicators[payload.communicator]
+        return communicator, payload.source, payload.destination, payload.number
+
+
+class Conversation:
+    def __init__(self, engine: Engine, collectives: Collectives, steps: int | None) -> None:
+        self.engine = engine
+        self.speakers: dict[int, Speaker] = {}
+        self._collectives = collectives
+        self._steps = steps
+        self._payloads: dict[_PayloadKey, str] = {}
+
+    def add(self, rank: int, send: Callable[[bytes], None]) -> None:
+        self.speakers[rank] = Speaker(rank, send)
+        self.engine.hosts[rank].answer = self.speakers[rank].answer
+
+    def hear(self, rank: int, data: bytes) -> None:
+        speaker = self.speakers[rank]
+        inbox = self.engine.hosts[rank].inbox
+        speaker.unread += data
+        if b"\n" not in data:
+            return
+        lines, _, speaker.unread = speaker.unread.rpartition(b"\n")
+        for message in _decoder.decode_lines(lines):
+            if isinstance(message, _Payload):
+                self._pass_payload(speaker, message)
+            elif isinstance(message, MayGoOn):
+                speaker.was_stopped = self._has_done_enough(speaker)
+                speaker.answer("stop" if speaker.was_stopped else "go")
+            else:
+                inbox.append(message)
+                self._keep(speaker, message)
+        self.engine.advance()
+
+    def hear_end(self, rank: int) -> None:
+        self.engine.hosts[rank].has_ended = True
+        self.engine.advance()
+
+    def is_deadlocked(self) -> bool:
+        """Whether no rank can ever go on. The engine has always gone as far as it can."""
+        running = [host for host in self.engine.hosts.values() if not host.has_ended]
+        if not running:
+            return bool(self.engine.stuck_transfers())
+        return all(self._awaits_answer(host.cohort.rank) for host in running)
+
+    def _awaits_answer(self, rank: int) -> bool:
+        return self.engine.hosts[rank].is_waiting or self.speakers[rank].fetching is not None
+
+    def _keep(self, speaker: Speaker, message: ev.Event | ev.Question) -> None:
+        if isinstance(message, ev.Question):
+            return
+        speaker.events.append(message)
+        if isinstance(message, ev.StepEnd):
+            speaker.updates += 1
+        elif isinstance(message, ev.Communicator):
+            self._introduce(speaker, message)
+
+    def _introduce(self, speaker: Speaker, made: ev.Communicator) -> None:
+        earlier = sum(ranks == made.ranks for ranks, _ in speaker.communicators.values())
+        speaker.communicators[made.id] = (made.ranks, earlier)
+        live_peers = [
+            member
+            for member, rank in enumerate(made.ranks)
+            if rank in self.speakers and rank != speaker.rank
+        ]
+        held_bytes = self._collectives.communicator_bytes(made.ranks)
+        speaker.answer(" ".join(map(str, [held_bytes, *live_peers])))
+
+    def _pass_payload(self, speaker: Speaker, payload: _Payload) -> None:
+        key = speaker.key_of(payload)
+        if isinstance(payload, Offer):
+            self._payloads[key] = payload.hex
+        else:
+            speaker.fetching = key
+        (ranks, _), _, destination, _ = key
+        receiver = self.speakers[ranks[destination]]
+        if receiver.fetching in self._payloads:
+            receiver.answer(self._payloads.pop(key))
+            receiver.fetching = None
+
+    def _has_done_enough(self, speaker: Speaker) -> bool:
+        steps = speaker.updates - 1
+        if self._steps is None and steps >= ENOUGH_STEPS and len(speaker.events) >= ENOUGH_EVENTS:
+            # Other ranks may have been let into the next step already.
+            begun = [other.updates for other in self.speakers.values() if other is not speaker]
+            self._steps = max([steps, *begun])
+        return self._steps is not None and steps >= self._steps

@@ -1,0 +1,54 @@
+"""Makes the `time` module tell simulated time."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import link
+
+_NS_PER_S = 1_000_000_000
+# The standard library waits for real things, so it keeps the real clock, except in these.
+_MEASURING_MODULES = frozenset({"logging", "timeit"})
+_REAL_TIME_MODULES = sys.stdlib_module_names - _MEASURING_MODULES
+
+
+class _StandIn:
+    """An object, since a function would bind to a class that holds it, as a built-in does not."""
+
+    def __init__(self, name: str, simulated: Callable[..., Any]) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = "time"
+        self._real = getattr(time, name)
+        self._simulated = simulated
+
+    def __call__(self, *arguments: Any) -> Any:
+        caller = sys._getframe(0).f_back
+        module = caller.f_globals.get("__name__") if caller else None
+        is_real = str(module).partition(".")[0] in _REAL_TIME_MODULES
+        return (self._real if is_real else self._simulated)(*arguments)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def _replace(name: str, simulated: Callable[..., Any]) -> None:
+    setattr(time, name, _StandIn(name, simulated))
+
+
+def _replace_clock(name: str) -> None:
+    origin_ns = getattr(time, f"{name}_ns")()
+    _replace(f"{name}_ns", lambda: origin_ns + link.clock_ns())
+    _replace(name, lambda: (origin_ns + link.clock_ns()) / _NS_PER_S)
+
+
+def install() -> None:
+    real_sleep = time.sleep
+
+    def sleep(seconds: float) -> None:
+        real_sleep(seconds)  # It may be waiting for something real.
+        link.sleep_ns(round(seconds * _NS_PER_S))
+
+    _replace("sleep", sleep)
+    for name in ("time", "perf_counter", "monotonic"):
+        _replace_clock(name)

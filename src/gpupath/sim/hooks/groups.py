@@ -1,0 +1,104 @@
+"""Lets one rank make process groups alone, and tells the engine who is in each."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+import torch
+import torch.distributed as dist
+
+from . import link
+from .store import PrivateStore
+
+c10d: Any = dist.distributed_c10d
+
+
+def install(rank: int, world_size: int, local_rank: int) -> None:
+    _skip_rendezvous(rank, world_size)
+    _wrap(c10d._new_process_group_helper, functools.partial(_make_group, rank, world_size))
+    _wrap(c10d.split_group, functools.partial(_split_group, rank))
+    spawn = importlib.import_module("torch.multiprocessing.spawn")
+    _wrap(spawn.start_processes, functools.partial(_start_processes, local_rank))
+
+
+def _wrap(function: Callable[..., Any], around: Callable[..., Any]) -> None:
+    """Have torch call `around(function, arguments)`, with the arguments by name, in its place."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **keywords: Any) -> Any:
+        return around(function, signature.bind(*positional, **keywords).arguments)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.") and vars(module).get(function.__name__) is function:
+            setattr(module, function.__name__, wrapper)
+
+
+def _check_size(asked: int, world_size: int) -> None:
+    if asked != world_size:
+        raise ValueError(
+            f"the script asks for {asked} ranks, but gpupath simulates {world_size}; "
+            f"give --gpus {asked}"
+        )
+
+
+def _skip_rendezvous(rank: int, world_size: int) -> None:
+    def handler(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        query = parse_qs(urlparse(url).query)
+        _check_size(int(query.get("world_size", [world_size])[0]), world_size)
+        yield PrivateStore(range(world_size), rank), rank, world_size
+
+    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+    handlers.update(dict.fromkeys(("env", "tcp", "file"), handler))
+
+
+@functools.cache
+def _stand_in_for_gloo() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
+    link.emit("notice", "Gloo groups are not simulated: they take no time and move no data.")
+
+
+def _make_group(
+    rank: int, world_size: int, make: Callable[..., Any], arguments: dict[str, Any]
+) -> Any:
+    ranks: Sequence[int] = arguments["global_ranks_in_group"] or range(world_size)
+    link.emit("group", list(ranks))
+    if rank not in ranks:
+        return make(**arguments)
+    _check_size(arguments["group_size"], len(ranks))
+
+    backend = arguments["backend"]
+    devices = c10d.BackendConfig(backend).get_device_backend_map()
+    if "gloo" in devices.values():  # It would open sockets to the absent ranks.
+        _stand_in_for_gloo()
+        wanted = ",".join(f"{device}:{name}" for device, name in devices.items())
+        arguments["backend"] = "fake" if backend == "gloo" else wanted.replace("gloo", "fake")
+    arguments["store"] = PrivateStore(ranks, rank)
+    link.announce_communicator(ranks, rank)  # In case it is split off at once, with no store.
+    group, store = make(**arguments)
+    c10d._world.pg_map[group] = (backend, store)
+    return group, store
+
+
+def _split_group(rank: int, split: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    parent = dist.get_process_group_ranks(arguments.get("parent_pg") or c10d._get_default_group())
+    for members in arguments.get("split_ranks") or ():
+        ranks = [parent[member] for member in members]
+        if ranks:
+            link.emit("group", ranks)
+        if rank in ranks:
+            link.announce_communicator(ranks, rank)
+    return split(**arguments)
+
+
+def _start_processes(local_rank: int, start: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A script that spawns a process for each GPU runs this rank's share itself."""
+    if not arguments.get("join", True):
+        return start(**arguments)
+    _check_size(arguments.get("nprocs", 1), torch.cuda.device_count())
+    arguments["fn"](local_rank, *arguments.get("args", ()))
+    return None

@@ -1,0 +1,73 @@
+"""The command line and environment of one live rank, as torchrun would start it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpupath.cluster import Cluster
+from gpupath.sim import hooks
+from gpupath.sim.command import Command
+from gpupath.vgpu.environment import OBSERVER, prepend, virtual_gpu_environment
+from gpupath.vgpu.interpreter import Interpreter
+
+_DEFAULTS = {"OMP_NUM_THREADS": "1", "MASTER_PORT": "29500", "PYTHONHASHSEED": "0"}
+_REQUIRED = {
+    "MASTER_ADDR": "127.0.0.1",
+    "PYTHONUNBUFFERED": "1",
+    "TORCHELASTIC_RUN_ID": "gpupath",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+    "TORCHELASTIC_MAX_RESTARTS": "0",
+    # Its heartbeat is kept in real time.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # These kernels replace built-in ones of the same cost, and the observer cannot see into them.
+    "TORCH_DISABLE_NATIVE_JIT": "1",
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Command
+    cluster: Cluster
+    interpreter: Interpreter
+    built: Path  # The libraries made for this interpreter's PyTorch.
+    base_environment: Mapping[str, str]
+
+    @property
+    def argv(self) -> list[str]:
+        return [self.interpreter.executable, *self.command.python_arguments]
+
+    def environment(self, rank: int, socket: int | None) -> dict[str, str]:
+        """With no socket to the engine, the rank runs unobserved and untimed."""
+        cluster = self.cluster
+        host = cluster.host_of(rank)
+        neighbours = cluster.ranks_on(host)
+        place = {
+            "RANK": rank,
+            "ROLE_RANK": rank,
+            "WORLD_SIZE": cluster.world_size,
+            "ROLE_WORLD_SIZE": cluster.world_size,
+            "LOCAL_RANK": neighbours.index(rank),
+            "LOCAL_WORLD_SIZE": len(neighbours),
+            "GROUP_RANK": host,
+            "GROUP_WORLD_SIZE": cluster.host_of(cluster.world_size - 1) + 1,
+        }
+        settings = {
+            "rank": rank,
+            "local_rank": place["LOCAL_RANK"],
+            "world_size": cluster.world_size,
+            "socket": socket,
+            "observer": str(self.built / OBSERVER),
+        }
+        base = _DEFAULTS | dict(self.base_environment)
+        return {
+            **virtual_gpu_environment(base, cluster.gpu_of(rank), len(neighbours), self.built),
+            **{name: str(value) for name, value in place.items()},
+            **_REQUIRED,
+            **prepend(base, "PYTHONPATH", Path(hooks.__file__).parent / "site"),
+            **({} if socket is None else {"GPUPATH_VGPU_TIMED": "1"}),
+            hooks.SETTINGS_VARIABLE: json.dumps(settings),
+            # What compilers learn from the virtual GPU must not reach a real run's cache.
+            "TORCHINDUCTOR_CACHE_DIR": str(self.built / "compiled" / "inductor"),
+            "TRITON_CACHE_DIR": str(self.built / "compiled" / "triton"),
+        }

@@ -1,0 +1,24 @@
+"""The settings of a simulation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of `gpupath sim`."""
+
+    cluster: str = "dgx-h100"
+    gpus: int | None = None
+    gpu: str | None = None
+    power_limit_w: float | None = None
+    steps: int | None = None
+    python: str | None = None
+    live: Sequence[int] | Literal["all"] = ()
+    allow_write: Sequence[Path] = ()
+    allow_network: bool = False
+    host_memory_bytes: int | None = None
+    timeout_s: float = 900
+    record: Path | None = None

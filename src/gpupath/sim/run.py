@@ -1,0 +1,153 @@
+"""Runs a script on the virtual GPU and times what it recorded."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from gpupath.cluster import Cluster, load_cluster
+from gpupath.collectives import Collectives, NcclSettings
+from gpupath.engine.cohorts import first_of_each_kind
+from gpupath.engine.prediction import Run
+from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_recording
+from gpupath.engine.replay import replay_recording
+from gpupath.engine.timing import Engine
+from gpupath.errors import InputError
+from gpupath.sim import host_memory
+from gpupath.sim.command import Command, parse_command
+from gpupath.sim.conversation import Conversation
+from gpupath.sim.isolation import Allowances, Isolation
+from gpupath.sim.launch import Launch
+from gpupath.sim.options import Options
+from gpupath.sim.process import RankProcess
+from gpupath.sim.supervisor import Limits, Listener, Supervisor
+from gpupath.vgpu.build import build_for, cache_folder
+from gpupath.vgpu.interpreter import inspect_interpreter
+
+MAX_LIVE_RANKS = 64
+_PATHS_LISTED = 3
+
+
+def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launch:
+    """Checks all input, before any long work."""
+    if sys.platform != "linux":
+        raise InputError("sim needs Linux; record there with --record, and replay anywhere")
+    if options.steps is not None and options.steps < 1:
+        raise InputError(f"--steps is {options.steps}; give 1 or more")
+    command = parse_command(words)
+    cluster = _load_cluster(command, options)
+    environment = {**os.environ, **command.environment}
+    interpreter = inspect_interpreter(
+        options.python or command.python or sys.executable,
+        command.target if command.is_module else None,
+    )
+    return Launch(
+        command, cluster, interpreter, build_for(interpreter, listener.progress), environment
+    )
+
+
+def run_script(words: Sequence[str], options: Options, listener: Listener) -> Run:
+    launch = prepare(words, options, listener)
+    cluster = launch.cluster
+    nccl_environment = {
+        name: value for name, value in launch.base_environment.items() if name.startswith("NCCL_")
+    }
+    collectives = Collectives(cluster, NcclSettings.from_environment(nccl_environment))
+    live_ranks = _live_ranks(cluster, options.live)
+    engine = Engine(cluster, collectives, live_ranks, keep_history=False)
+    conversation = Conversation(engine, collectives, options.steps)
+    outcome = _run_ranks(launch, conversation, options, listener)
+
+    notes = list(outcome.notes)
+    first = conversation.speakers[live_ranks[0]]
+    if first.was_stopped and options.steps is None:
+        notes.append(f"The script was stopped after {first.updates - 1} steps; --steps sets that.")
+    if launch.command.nodes not in (None, cluster.host_of(cluster.world_size - 1) + 1):
+        notes.append(f"--gpus {cluster.world_size} overrode torchrun's --nnodes.")
+    recording = Recording(
+        command=launch.command.python_arguments,
+        torch_version=launch.interpreter.torch_version,
+        setting=Setting(
+            cluster.spec,
+            cluster.world_size,
+            options.gpu,
+            launch.command.gpus_per_node,
+            options.power_limit_w,
+            nccl_environment,
+        ),
+        outcome=msgspec.structs.replace(outcome, notes=tuple(notes)),
+        programs=[Program(rank, conversation.speakers[rank].events) for rank in live_ranks],
+    )
+    if options.record:
+        save_recording(recording, options.record)
+    listener.progress("writing the report")
+    return replay_recording(recording, collectives)
+
+
+def _load_cluster(command: Command, options: Options) -> Cluster:
+    def load(gpus: int | None) -> Cluster:
+        return load_cluster(
+            options.cluster,
+            gpus=gpus,
+            gpu=options.gpu,
+            gpus_per_node=command.gpus_per_node,
+            power_limit_w=options.power_limit_w,
+        )
+
+    if options.gpus is not None or not (command.nodes or command.gpus_per_node):
+        return load(options.gpus)
+    return load((command.nodes or 1) * (command.gpus_per_node or len(load(None).ranks_on(0))))
+
+
+def _live_ranks(cluster: Cluster, asked: Sequence[int] | Literal["all"]) -> list[int]:
+    everyone = range(cluster.world_size)
+    ranks: Iterable[int] = everyone if asked == "all" else asked
+    live = sorted({*first_of_each_kind(cluster), *ranks})
+    if strangers := [rank for rank in live if rank not in everyone]:
+        raise InputError(f"--live names rank {strangers[0]}; ranks go from 0 to {everyone[-1]}")
+    if len(live) > MAX_LIVE_RANKS:
+        raise InputError(
+            f"--live asks for {len(live)} processes, and the limit is {MAX_LIVE_RANKS}; name fewer"
+        )
+    return live
+
+
+def _run_ranks(
+    launch: Launch, conversation: Conversation, options: Options, listener: Listener
+) -> Outcome:
+    ranks = list(conversation.engine.hosts)
+    cap_bytes = options.host_memory_bytes or host_memory.default_cap_bytes(len(ranks))
+    (compiled := launch.built / "compiled").mkdir(exist_ok=True)
+    allowances = Allowances((*options.allow_write, compiled), options.allow_network)
+    with (
+        tempfile.TemporaryDirectory(prefix="run-", dir=cache_folder()) as scratch,
+        Isolation(allowances, Path(scratch)) as isolation,
+    ):
+        with contextlib.ExitStack() as stack:
+            processes = [
+                stack.enter_context(
+                    contextlib.closing(RankProcess(rank, launch, isolation, cap_bytes))
+                )
+                for rank in ranks
+            ]
+            limits = Limits(cap_bytes, options.timeout_s)
+            supervisor = Supervisor(processes, conversation, limits, listener)
+            outcome = supervisor.run()
+
+        notes = list(outcome.notes)
+        if discarded := isolation.discarded():
+            more = len(discarded) - _PATHS_LISTED
+            notes.append(
+                f"What the script wrote was thrown away: "
+                f"{', '.join(map(str, discarded[:_PATHS_LISTED]))}"
+                f"{f' and {more} more' if more > 0 else ''}. --allow-write DIR keeps it."
+            )
+        if outcome.status == "failed" and outcome.rank is not None:
+            tail = supervisor.error_tails[outcome.rank].decode(errors="replace")
+            notes += filter(None, [isolation.explain_failure(tail)])
+    return msgspec.structs.replace(outcome, notes=tuple(notes))

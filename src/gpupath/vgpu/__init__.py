@@ -1,0 +1,1 @@
+"""Starts a process on the virtual GPU."""

@@ -1,0 +1,48 @@
+"""The variables that put a process on the virtual GPU."""
+
+import os
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from gpupath.cluster.gpus import Gpu
+
+RUNTIME = "libgpupath_cuda13.so"
+REFUSALS = "libgpupath_refusals.so"
+OBSERVER = "libgpupath_observer.so"
+
+
+def installed_folder() -> Path:
+    """Where the build put the native files, which an editable install keeps apart."""
+    return Path(str(metadata.distribution("gpupath").locate_file("gpupath/vgpu")))
+
+
+def prepend(environment: Mapping[str, str], name: str, *entries: str | Path) -> dict[str, str]:
+    """A search path with `entries` in front."""
+    return {name: os.pathsep.join(filter(None, [*map(str, entries), environment.get(name)]))}
+
+
+def virtual_gpu_environment(
+    base: Mapping[str, str], gpu: Gpu, count: int, built: Path
+) -> dict[str, str]:
+    """`base`, for a process that sees `count` GPUs. `built` is what `build_for` returned."""
+    libraries = installed_folder() / "lib"
+    sheet = {
+        "NAME": gpu.product,
+        "COUNT": count,
+        "MEMORY_BYTES": gpu.memory_bytes,
+        "SMS": gpu.sms,
+        "MAJOR": gpu.compute_capability[0],
+        "MINOR": gpu.compute_capability[1],
+        "HBM_GB_PER_S": round(gpu.hbm_gb_per_s),
+        "POWER_LIMIT_W": round(gpu.power_limit_w),
+    }
+    return {
+        **{name: value for name, value in base.items() if name != "CUDA_VISIBLE_DEVICES"},
+        **{f"GPUPATH_VGPU_{name}": str(value) for name, value in sheet.items()},
+        # By bare name, since LD_PRELOAD cannot hold a path with a space. The first to define a
+        # symbol wins: ours, then the refusals, and never NVIDIA's.
+        **prepend(base, "LD_PRELOAD", "libcuda.so.1", RUNTIME, REFUSALS),
+        **prepend(base, "LD_LIBRARY_PATH", libraries, built),
+        "TRITON_LIBCUDA_PATH": str(libraries),
+    }

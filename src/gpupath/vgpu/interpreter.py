@@ -1,0 +1,83 @@
+"""The Python that runs the script, and its PyTorch."""
+
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpupath.errors import InputError
+
+_OLDEST_TORCH = (2, 9)
+_CUDA_MAJOR = "13"
+_TIMEOUT_S = 60
+_MEND = "install the stock CUDA 13 build (pip install torch), or name another Python with --python"
+
+# Importing torch takes seconds, and all that we need stands in one of its files.
+_PROBE = """
+import importlib.util, json, os, runpy, sys
+
+def folders(name):
+    spec = importlib.util.find_spec(name)
+    return None if spec is None else list(spec.submodule_search_locations or [])
+
+found = {"executable": sys.executable, "nvidia": folders("nvidia") or []}
+found["missing"] = [name for name in sys.argv[1:] if folders(name) is None]
+for folder in folders("torch") or []:
+    if os.path.exists(os.path.join(folder, "version.py")):
+        version = runpy.run_path(os.path.join(folder, "version.py"))
+        found.update(torch=folder, version=version["__version__"], cuda=version.get("cuda"))
+        found.update(commit=version.get("git_version", ""))
+print(json.dumps(found))
+"""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str
+    torch_version: str
+    torch_commit: str
+    torch_folder: Path
+    nvidia_folders: tuple[Path, ...]  # Where the wheels of CUDA's libraries lie.
+
+    def nvidia_files(self, pattern: str) -> list[Path]:
+        return sorted(path for folder in self.nvidia_folders for path in folder.glob(pattern))
+
+
+def inspect_interpreter(python: str, module: str | None = None) -> Interpreter:
+    """Raises InputError unless it has a PyTorch that the virtual GPU can carry, and `module`."""
+    if not shutil.which(python):
+        raise InputError(f"--python {python} is not a program; name one such as .venv/bin/python")
+    packages = [module.partition(".")[0]] if module else []
+    try:
+        probe = subprocess.run(
+            [python, "-c", _PROBE, *packages], capture_output=True, text=True, timeout=_TIMEOUT_S
+        )
+        found = json.loads(probe.stdout.splitlines()[-1])
+    except subprocess.TimeoutExpired as error:
+        raise InputError(f"waited {_TIMEOUT_S} s for {python} to describe itself") from error
+    except (OSError, IndexError, ValueError) as error:
+        raise InputError(f"--python {python} does not run Python; name an interpreter") from error
+
+    if "torch" not in found:
+        raise InputError(f"{python} has no PyTorch; {_MEND}")
+    has = f"{python} has PyTorch {found['version']}"
+    if not found["cuda"]:
+        raise InputError(f"{has}, a build without CUDA. No GPU is needed, but {_MEND}")
+    if tuple(map(int, re.findall(r"\d+", found["version"])[:2])) < _OLDEST_TORCH:
+        raise InputError(f"{has}, older than {'.'.join(map(str, _OLDEST_TORCH))}; {_MEND}")
+    if found["cuda"].partition(".")[0] != _CUDA_MAJOR:
+        raise InputError(f"{has} for CUDA {found['cuda']}, which is not supported; {_MEND}")
+    if found["missing"]:
+        raise InputError(f"{python} has no module {module}; install it, or check --python")
+    interpreter = Interpreter(
+        found["executable"],
+        found["version"],
+        found["commit"],
+        Path(found["torch"]),
+        tuple(map(Path, found["nvidia"])),
+    )
+    if not interpreter.nvidia_files("*/include/cuda_runtime.h"):
+        raise InputError(f"{has} without pip's CUDA libraries beside it; {_MEND}")
+    return interpreter

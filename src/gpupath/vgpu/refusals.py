@@ -1,0 +1,38 @@
+"""Source for a library that refuses, by name, each CUDA call that the virtual GPU lacks.
+
+Without it such a call would reach NVIDIA's real library with one of our handles, and crash. The
+names come from the user's own wheels, so that no version brings one that we have not seen.
+"""
+
+import re
+from collections.abc import Iterable
+
+# By prefix, each library's own code for "not supported".
+_NOT_SUPPORTED = {
+    "cuda": 801,
+    "__cuda": 801,
+    "cublas": 15,
+    "cudnn": 3000,
+    "cufft": 16,
+    "curand": 203,
+    "cusolver": 9,
+    "cusparse": 10,
+    "nccl": 5,
+    "cu": 801,
+}
+LIBRARIES = re.compile(
+    r"lib(cudart|cublas(Lt)?|cudnn|cufft|curand|cusolver|cusparse(Lt)?|nccl)\.so"
+)
+
+_CALL = re.compile(rf"({'|'.join(_NOT_SUPPORTED)})(?!File)[A-Z]\w*")
+# These need no GPU and return no status, so the real ones serve.
+_PURE = re.compile(r"(Error|Status)(String|Name)|Get(Version|Property)")
+
+
+def refusals_source(symbols: Iterable[str]) -> str:
+    lines = ['extern "C" {', "void gpupath_refuse(const char* call);"]
+    for name in sorted(set(symbols)):
+        if (call := _CALL.fullmatch(name)) and not _PURE.search(name):
+            status = _NOT_SUPPORTED[call[1]]
+            lines.append(f"int {name}() {{ gpupath_refuse(__func__); return {status}; }}")
+    return "\n".join([*lines, "}", ""])
