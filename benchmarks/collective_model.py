@@ -5,6 +5,7 @@ for this score. scripts/fit_collectives.py fits on the others.
 """
 
 import csv
+import dataclasses
 import itertools
 import json
 import re
@@ -68,6 +69,9 @@ def _measured(rows: list[dict[str, str]], machines: dict[str, dict[str, object]]
         gpus_per_node=gpus // int(first["nodes"]),
     )
     settings = NcclSettings.from_environment(dict(re.findall(r"(NCCL_\w+)=(\w+)", first["env"])))
+    if first["nccl_version"]:
+        release = tuple(int(part) for part in first["nccl_version"].split("."))
+        settings = dataclasses.replace(settings, release=release)
     per_process = re.search(r"(\d+) GPUs per process", first["env"])
     return Measured(
         name=first["sweep_id"],

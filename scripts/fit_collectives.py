@@ -35,7 +35,7 @@ AMPERE = LocalFit(
     nvls_hop_us=(nccl.NVLS_US - nccl.RING.base[2]) / 2,
     nvls_efficiency=0.68,
     nvls_decay=0.1,
-    nvls_fill=0.5,
+    nvls_fill=0.25,
 )
 HOPPER = dataclasses.replace(AMPERE, efficiency=(0.31, 0.76, 0.82), channel_gb_per_s=(6, 18, 20))
 BLACKWELL = dataclasses.replace(AMPERE, channel_gb_per_s=(9, 22, 26), nvls_efficiency=0.6)
@@ -44,19 +44,20 @@ PCIE = dataclasses.replace(
 )
 INFINIBAND = NetworkFit(
     hop_us=nccl.TREE.net_hop,
+    hop_growth=0.05,
     efficiency=(0.25, 0.9, 0.96),
     ring_step_us=(2.2, 3.5, 5),
     step_growth=0.3,
     ring_overlap=(1.5, 2, 1.5),
     tree_efficiency=0.85,
-    tree_overlap=0.7,
+    tree_overlap=(0.8, 0.8, 0.8),
     p2p_efficiency=0.92,
     p2p_overlap=1,
     p2p_channel_gb_per_s=14,
     p2p_channel_growth=0.8,
     peer_us=1.5,
     peer_fill_us=8,
-    congestion=0.01,
+    crowd_efficiency=0.95,
 )
 
 # Each network takes the fit of the one named here as its prior.
@@ -90,20 +91,24 @@ def with_values(fit: Fit, values: list[float]) -> Fit:
 
 
 def spread(name: str) -> float:
-    if name.endswith("efficiency"):
-        return 0.12
-    return 1.0 if name in ("congestion", "step_growth", "nvls_decay", "nvls_fill") else 0.3
+    if name in ("crowd_efficiency", "step_growth", "nvls_decay", "nvls_fill", "hop_growth"):
+        return 1.0  # Nothing in NCCL's source hints at these.
+    return 0.12 if name.endswith("efficiency") else 0.3
 
 
 def fit_to(
-    sweeps: list, priors: list[Fit], place: Callable[..., Fits], *, free_scale: bool = False
+    sweeps: list, priors: list[Fit], place: Callable[..., Fits], *, borrowed: bool = False
 ) -> Fits:
-    """The most likely values for `priors`. `place` puts a trial of them among the other fits."""
+    """The most likely values for `priors`. `place` puts a trial of them among the other fits.
+
+    Priors that are `borrowed` from another network are trusted less, and their latencies may all
+    scale together.
+    """
     if not sweeps:
         return place(*priors)
     names, values = zip(*(pair for fit in priors for pair in names_and_values(fit)), strict=True)
-    prior, spreads = np.log(values), np.array([spread(name) for name in names])
-    scales = np.array([free_scale and name.endswith("_us") for name in names])
+    prior, spreads = np.log(values), np.array([spread(name) for name in names]) * (1 + borrowed)
+    scales = np.array([borrowed and name.endswith("_us") for name in names])
     measured = np.log(np.concatenate([sweep.times_s for sweep in sweeps]))
 
     def trial(logs: np.ndarray) -> Fits:
@@ -137,7 +142,7 @@ def fit_all() -> Fits:
             by_class.get(name, []),
             [fits.network[FAMILIES[name]]],
             lambda fit: dataclasses.replace(fits, network=fits.network | {name: fit}),
-            free_scale=True,
+            borrowed=True,
         )
 
     # NVLink's channel and LL128 rates show only in the sweeps on InfiniBand, so fit them as one.

@@ -107,6 +107,10 @@ class Cluster:
         """Plain data from which `cluster_from_spec` builds this cluster again, anywhere."""
         return self._spec.model_dump(mode="json", exclude_none=True)
 
+    @property
+    def used_kinds(self) -> tuple[HostKind, ...]:
+        return self.kinds[: self.ranks.kind[-1] + 1]
+
     def kind_of(self, rank: int) -> HostKind:
         return self.kinds[int(self.ranks.kind[rank])]
 

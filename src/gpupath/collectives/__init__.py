@@ -2,5 +2,6 @@
 
 from gpupath.collectives.model import Collectives, Transfer
 from gpupath.collectives.settings import NcclSettings
+from gpupath.collectives.sweep import unmeasured_parts
 
-__all__ = ["Collectives", "NcclSettings", "Transfer"]
+__all__ = ["Collectives", "NcclSettings", "Transfer", "unmeasured_parts"]

@@ -40,6 +40,8 @@ class Chooser:
     def __init__(self, op: Op, shape: Shape, settings: NcclSettings) -> None:
         self._op, self._shape = op, shape
         self.graphs: Graphs = search(shape, settings)
+        self._has_pat = settings.release >= nccl.PAT_RELEASE
+        self._tree_latencies = nccl.TREE if self._has_pat else nccl.OLD_TREE
         self._column = min(shape.nodes, 3) - 1
         self.estimates = [] if op in POINT_TO_POINT else self._allowed(settings)
 
@@ -102,7 +104,7 @@ class Chooser:
         estimates += [self._ring(protocol) for protocol in Protocol]
         if nvls and (op == Op.ALL_REDUCE or (blockwise and nvls.count == shape.ranks)):
             estimates.append(self._nvls(nvls))
-        if blockwise and shape.per_node == 1:
+        if blockwise and shape.per_node == 1 and self._has_pat:
             estimates.append(self._pat())
         return estimates
 
@@ -124,7 +126,7 @@ class Chooser:
         ll128_cap = graph.count * self.graphs.generation.ring_ll128_cap
         bus = protocol.pick((min(bus / 2, self._ll_cap()), min(0.92 * bus, ll128_cap), bus))
         local_us = self._local_hop_us(nccl.RING, protocol)
-        net_us = protocol.pick((nccl.TREE if shape.per_node == 1 else nccl.RING).net_hop)
+        net_us = protocol.pick((self._tree_latencies if shape.per_node == 1 else nccl.RING).net_hop)
         latency_us = protocol.pick(nccl.RING.base)
 
         if self._op in (Op.BROADCAST, Op.REDUCE):
@@ -154,11 +156,11 @@ class Chooser:
         bus = protocol.pick((min(bus / 3.8, self._ll_cap()), ll128, bus))
         if shape.per_node == 1:  # With one GPU a node, the tree cannot be the balanced one.
             bus *= 0.85
-        way_us = (shape.ranks / shape.nodes - 1) * self._local_hop_us(nccl.TREE, protocol)
-        way_us += self._log_nodes() * protocol.pick(nccl.TREE.net_hop)
-        return Estimate(
-            Algorithm.TREE, protocol, protocol.pick(nccl.TREE.base) + 2 * way_us, bus / 2
-        )
+        latencies = self._tree_latencies
+        way_us = (shape.ranks / shape.nodes - 1) * self._local_hop_us(latencies, protocol)
+        way_us += self._log_nodes() * protocol.pick(latencies.net_hop)
+        latency_us = protocol.pick(latencies.base) + 2 * way_us
+        return Estimate(Algorithm.TREE, protocol, latency_us, bus / 2)
 
     def _nvls(self, graph: Graph) -> Estimate:
         shape, generation = self._shape, self.graphs.generation

@@ -28,27 +28,28 @@ class LocalFit:
     nvls_hop_us: float
     nvls_efficiency: float
     nvls_decay: float  # Past 8 GPUs, that efficiency falls by this power of their number.
-    nvls_fill: float  # How much longer the first round of chunks takes, with nothing to overlap.
+    nvls_fill: float  # The share of its drain that the first round of chunks waits at each hop.
 
 
 @dataclass(frozen=True)
 class NetworkFit:
     """One kind of network, with its NCCL transport."""
 
-    hop_us: Triple
+    hop_us: Triple  # With one channel.
+    hop_growth: float  # That time grows by this power of the number of channels.
     efficiency: Triple
     ring_step_us: Triple  # The pace at which the NICs' proxy threads let a ring of 1 channel step.
     step_growth: float  # That time grows by this power of the number of channels.
     ring_overlap: Triple
     tree_efficiency: float  # On top of `efficiency`.
-    tree_overlap: float
+    tree_overlap: Triple  # Also of a chain, and of PAT.
     p2p_efficiency: float
     p2p_overlap: float
     p2p_channel_gb_per_s: float  # To one peer.
     p2p_channel_growth: float  # That rate grows by this power of the peer's channels.
     peer_us: float  # For each peer on another node,
     peer_fill_us: float  # and this more to fill its connection's buffers.
-    congestion: float  # An all-to-all's efficiency falls by this power of the number of nodes.
+    crowd_efficiency: float  # On top of `p2p_efficiency`, for an all-to-all between switches.
 
 
 @dataclass(frozen=True)

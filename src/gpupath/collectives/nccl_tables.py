@@ -88,6 +88,9 @@ class Latencies:
 
 TREE = Latencies((6.8, 14, 8.4), (0.6, 1.25, 4), (1, 1.9, 4), (5, 8.5, 14))
 RING = Latencies((6.6, 14, 8.4), (0.6, 1.9, 3.4), (1, 2.5, 5.7), (2.7, 4, 14))
+# Earlier releases have no PAT, and reckon every hop of a Simple tree at 28.
+PAT_RELEASE = (2, 23)
+OLD_TREE = Latencies((6.8, 14, 0), (0.6, 1.25, 28), (1, 1.9, 28), (5, 8.5, 28))
 NVLS_US = 25
 NVLS_TREE_NET_HOP_US = 20.9
 PAT_BASE_US = 8

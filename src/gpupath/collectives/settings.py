@@ -20,6 +20,7 @@ Name = TypeVar("Name", bound=enum.StrEnum)
 
 @dataclass(frozen=True)
 class NcclSettings:
+    release: tuple[int, ...] = (2, 30)
     # What NCCL_ALGO and NCCL_PROTO allow, for each op that they speak of.
     algorithms: tuple[tuple[Op, frozenset[Algorithm]], ...] = ()
     protocols: tuple[tuple[Op, frozenset[Protocol]], ...] = ()

@@ -70,11 +70,10 @@ def sweep(
                 busbw,
             )
         )
-    used = [cluster.kinds[kind] for kind in sorted(set(cluster.ranks.kind.tolist()))]
     return Sweep(
         op=named.value,
         cluster=cluster.name,
-        gpu=" + ".join(dict.fromkeys(kind.gpu.name for kind in used)),
+        gpu=" + ".join(dict.fromkeys(kind.gpu.name for kind in cluster.used_kinds)),
         world_size=ranks,
         hosts=cluster.host_of(ranks - 1) + 1,
         rows=tuple(rows),
@@ -97,11 +96,16 @@ def unmeasured_parts(cluster: Cluster) -> tuple[str, ...]:
     """Warnings about hardware of the job on which no constant was fitted."""
     warnings = []
     several_nodes = cluster.ranks.domain[0] != cluster.ranks.domain[-1]
-    for kind in (cluster.kinds[kind] for kind in sorted(set(cluster.ranks.kind.tolist()))):
+    for kind in cluster.used_kinds:
         if kind.gpu.from_data_sheet:
             warnings.append(f"{kind.gpu.name} is known only from its data sheet")
         if kind.ranks > 1 and not kind.nvlink_bytes_per_s:
             warnings.append("no measurement stands behind collectives over PCIe")
+        if several_nodes and kind.domain_hosts > 1:
+            warnings.append(
+                "collectives between NVLink racks are weakly known: "
+                "the model misses the one published sweep by more than half"
+            )
         if several_nodes and kind.spec.network == "tcp":
             warnings.append("no measurement stands behind collectives over plain TCP")
     return tuple(dict.fromkeys(warnings))

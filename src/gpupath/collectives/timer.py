@@ -1,12 +1,14 @@
 """How long a choice takes: what the links and SMs give it, and the latency on top."""
 
+import math
+
 import numpy as np
 
 from gpupath.cluster.arrays import Floats
 from gpupath.cluster.links import LinkKind
 from gpupath.collectives.chooser import Choice
 from gpupath.collectives.fits import Fits, local_class
-from gpupath.collectives.names import Algorithm, Op, Protocol
+from gpupath.collectives.names import ROOTED, Algorithm, Op, Protocol
 from gpupath.collectives.nccl_tables import NVLS_CHUNK_BYTES, PAT_RANK_US
 from gpupath.collectives.plan import Plan
 from gpupath.units import MIB
@@ -37,8 +39,6 @@ class Timer:
         host = protocol.pick(_PAYLOAD_SHARE)
         if self._direct:
             local, network, host = self._local.p2p_efficiency, net.p2p_efficiency, 1
-            if self._op == Op.ALL_TO_ALL:
-                network /= shape.nodes**net.congestion
         elif self._choice.algorithm != Algorithm.RING and shape.nodes > 2:
             network *= net.tree_efficiency  # A NIC that serves several peers at once.
         if self._nvls:
@@ -48,7 +48,7 @@ class Timer:
             LinkKind.HOST: host if shape.has_nvlink or shape.per_node == 1 else local,
             LinkKind.SOCKET: local,
             LinkKind.NIC: network,
-            LinkKind.FABRIC: network,
+            LinkKind.FABRIC: network * (net.crowd_efficiency if self._op == Op.ALL_TO_ALL else 1),
         }
         return np.array([by_kind[kind] for kind in LinkKind])
 
@@ -70,41 +70,56 @@ class Timer:
 
     def latency_s(self, size_bytes: int, drain_s: float) -> float:
         """The time beyond `drain_s`, which is what its bytes take with the links to themselves."""
-        latency_us, overlap = self._latency_us_and_overlap(size_bytes)
-        time_s = ((latency_us * 1e-6) ** overlap + drain_s**overlap) ** (1 / overlap)
+        protocol = self._choice.protocol
+        if self._shape.nodes == 1:
+            hops_us, overlap = self.traffic.depth * self._local_hop_us(), self._local.overlap
+        elif self._direct:
+            hops_us, overlap = self._peers_us(size_bytes), self._net.p2p_overlap
+        elif self._choice.algorithm == Algorithm.RING and self._op not in ROOTED:
+            hops_us, overlap = self._laps_us(), protocol.pick(self._net.ring_overlap)
+        else:
+            hops_us, overlap = self._pipeline_us(), protocol.pick(self._net.tree_overlap)
+        latency_s = (protocol.pick(self._local.base_us) + hops_us) * 1e-6
+        time_s = float((latency_s**overlap + drain_s**overlap) ** (1 / overlap))
         if self._nvls and self._graphs.nvls and size_bytes:
             round_bytes = self._choice.channels * self._graphs.nvls.count * NVLS_CHUNK_BYTES
-            time_s += self._local.nvls_fill * drain_s * min(round_bytes / size_bytes, 1)
-        return float(time_s - drain_s)
+            round_s = drain_s * min(round_bytes / size_bytes, 1)
+            time_s += self._local.nvls_fill * round_s * self.traffic.depth
+        return time_s - drain_s
 
     def _nvls_efficiency(self) -> float:
         fanout = max(self._shape.per_node / 8, 1)
         return float(self._local.nvls_efficiency / fanout**self._local.nvls_decay)
 
-    def _latency_us_and_overlap(self, size_bytes: int) -> tuple[float, float]:
-        shape, choice, local, net = self._shape, self._choice, self._local, self._net
-        protocol, depth = choice.protocol, self.traffic.depth
-        base_us = protocol.pick(local.base_us)
-        local_us = local.nvls_hop_us if self._nvls else protocol.pick(local.hop_us)
-        if shape.nodes == 1:
-            return base_us + depth * local_us, local.overlap
+    def _local_hop_us(self) -> float:
+        local = self._local
+        return local.nvls_hop_us if self._nvls else self._choice.protocol.pick(local.hop_us)
 
-        if self._direct:
-            filled = min(size_bytes / self._peers / _NET_BUFFER_BYTES, 1)
-            far_peers = max(self._peers - shape.per_node, 1)
-            peers_us = far_peers * (net.peer_us + filled * net.peer_fill_us)
-            return base_us + Protocol.LL.pick(net.hop_us) + peers_us, net.p2p_overlap
+    def _net_hop_us(self) -> float:
+        choice, net = self._choice, self._net
+        return float(choice.protocol.pick(net.hop_us) * choice.channels**net.hop_growth)
 
-        net_us, overlap = protocol.pick(net.hop_us), net.tree_overlap
-        if choice.algorithm == Algorithm.PAT:
-            return base_us + depth * net_us + shape.ranks * PAT_RANK_US, overlap
-        if choice.algorithm != Algorithm.RING:
-            net_hops = 2 * shape.tree_levels
-        else:
-            net_hops = (shape.nodes - 1) * (2 if self._op == Op.ALL_REDUCE else 1)
-            if self._op not in (Op.BROADCAST, Op.REDUCE):
-                # Every step of a lap crosses the network somewhere, so its pace holds them all.
-                step_us = protocol.pick(net.ring_step_us) * choice.channels**net.step_growth
-                local_us, net_us = max(local_us, step_us), max(net_us, step_us)
-                overlap = protocol.pick(net.ring_overlap)
-        return base_us + (depth - net_hops) * local_us + net_hops * net_us, overlap
+    def _chain_us(self, net_hops: int, least_us: float = 0) -> float:
+        """The longest chain of hops, of which `net_hops` cross the network."""
+        local_us = (self.traffic.depth - net_hops) * max(self._local_hop_us(), least_us)
+        return local_us + net_hops * max(self._net_hop_us(), least_us)
+
+    def _laps_us(self) -> float:
+        """Every step of a ring crosses the network somewhere, so its pace holds them all."""
+        shape, choice, net = self._shape, self._choice, self._net
+        step_us = choice.protocol.pick(net.ring_step_us) * choice.channels**net.step_growth
+        return self._chain_us(math.ceil(self.traffic.depth * shape.nodes / shape.ranks), step_us)
+
+    def _pipeline_us(self) -> float:
+        shape, algorithm = self._shape, self._choice.algorithm
+        if algorithm == Algorithm.PAT:
+            return self._chain_us(self.traffic.depth) + shape.ranks * PAT_RANK_US
+        if algorithm == Algorithm.RING:
+            return self._chain_us(shape.nodes - 1)
+        return self._chain_us(min(2 * shape.tree_levels, self.traffic.depth))
+
+    def _peers_us(self, size_bytes: int) -> float:
+        net = self._net
+        filled = min(size_bytes / self._peers / _NET_BUFFER_BYTES, 1)
+        far_peers = max(self._peers - self._shape.per_node, 1)
+        return Protocol.LL.pick(net.hop_us) + far_peers * (net.peer_us + filled * net.peer_fill_us)
