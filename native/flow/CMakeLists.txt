@@ -1,4 +1,4 @@
-add_library(flow STATIC fair_share.cpp run.cpp)
+add_library(flow STATIC fair_rates.cpp finish_times.cpp paths.cpp sharing.cpp)
 set_target_properties(flow PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 if(GPUPATH_TESTS)

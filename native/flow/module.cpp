@@ -3,11 +3,9 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
-#include "fair_share.h"
-#include "run.h"
+#include "fair_rates.h"
+#include "finish_times.h"
 
 namespace gpupath::flow {
 namespace {
@@ -33,18 +31,8 @@ void write_fair_rates(const Floats& capacity, const Ints& offsets, const Ints& l
                       const Floats& weights, const Floats& limit, const Ints& priority,
                       const Array<double>& rates) {
   const Paths paths{view(offsets), view(links), view(weights)};
-  FairShare fair_share(view(capacity), paths);
-  require_length(paths.size(), limit, priority, rates);
-
-  std::vector<Demand> demands;
-  demands.reserve(paths.size());
-  for (int64_t path = 0; std::cmp_less(path, paths.size()); ++path) {
-    require(limit(path) >= 0, "a flow's limit must be 0 or more");
-    demands.push_back({path, limit(path), priority(path)});
-  }
-  std::ranges::stable_sort(demands, std::greater{}, &Demand::priority);
-  const std::vector<double>& solved = fair_share.solve(demands);
-  for (size_t i = 0; i < demands.size(); ++i) rates(demands[i].path) = solved[i];
+  require_length(limit.size(), rates);
+  std::ranges::copy(fair_rates(view(capacity), paths, view(limit), view(priority)), rates.data());
 }
 
 void write_finish_times(const Floats& capacity, const Ints& offsets, const Ints& links,

@@ -13,7 +13,6 @@ from gpupath.cluster.spec import FabricSpec
 from gpupath.errors import InputError
 
 MAX_LEAVES = 4096
-MAX_TORUS_HOSTS = 1024
 _SWITCH_PORTS = 64
 
 
@@ -130,7 +129,8 @@ Fabric = Clos | Torus
 
 def build_fabric(spec: FabricSpec, nics: Nics, *, hosts: int) -> Fabric:
     if spec.shape is not None:
-        return _build_torus(spec, tuple(spec.shape), nics, hosts)
+        host_rate = totals(nics.host, nics.bytes_per_s, hosts).max()
+        return Torus(spec, nics.host, tuple(spec.shape), host_rate / spec.oversubscription)
     if hosts == 1 or len(nics.host) == 0:
         return Clos(spec, np.zeros_like(nics.host), leaves=0, spines=0, uplink_bytes_per_s=0)
 
@@ -158,16 +158,3 @@ def build_fabric(spec: FabricSpec, nics: Nics, *, hosts: int) -> Fabric:
     fewest = min(uplinks, math.ceil(leaves * uplinks / _SWITCH_PORTS))
     needed = uplinks if spec.routing == "ecmp" else fewest
     return Clos(spec, leaf, leaves, spec.spines or (needed if leaves > 1 else 0), uplink_rate)
-
-
-def _build_torus(spec: FabricSpec, shape: tuple[int, ...], nics: Nics, hosts: int) -> Torus:
-    places = math.prod(shape)
-    if places > MAX_TORUS_HOSTS:
-        raise InputError(f"a torus holds at most {MAX_TORUS_HOSTS:,} hosts; shrink fabric.shape")
-    if hosts > places:
-        raise InputError(
-            f"a torus of shape {list(shape)} holds {places} hosts, not {hosts}; "
-            "enlarge fabric.shape"
-        )
-    host_rate = totals(nics.host, nics.bytes_per_s, hosts).max()
-    return Torus(spec, nics.host, shape, host_rate / spec.oversubscription)

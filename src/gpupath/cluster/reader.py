@@ -3,6 +3,7 @@
 import bisect
 import difflib
 import functools
+import math
 import tomllib
 from collections.abc import Callable, Mapping
 from importlib import resources
@@ -67,6 +68,7 @@ def check_spec(document: Mapping[str, Any], place_of: Callable[[KeyPath], str]) 
     try:
         spec = _validate(document)
         _check_gpus(spec)
+        _check_torus(spec)
     except _BadKey as bad:
         key = ".".join(part for part in bad.path if isinstance(part, str))
         raise InputError(f"{place_of(bad.path)}: {key}: {bad.problem}") from None
@@ -144,6 +146,16 @@ def _check_gpus(spec: ClusterSpec) -> None:
                 ("hosts", index, "power_limit_w"),
                 f"{host.gpu} draws at most {most_w:g} W; lower it",
             )
+
+
+def _check_torus(spec: ClusterSpec) -> None:
+    if spec.fabric.shape is None:
+        return
+    if spec.grows:
+        raise _BadKey(("grows",), "a torus has a fixed shape; remove this")
+    places, hosts = math.prod(spec.fabric.shape), sum(host.count for host in spec.hosts)
+    if hosts > places:
+        raise _BadKey(("fabric", "shape"), f"it holds {places} hosts, not {hosts}; enlarge it")
 
 
 def _line_of(text: str, path: KeyPath) -> int:

@@ -1,13 +1,24 @@
 """The cluster file's schema. docs/clusters.md explains each key."""
 
+import math
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_GPUS = 131_072
 MAX_NVLINK_DOMAIN_GPUS = 576
+MAX_TORUS_HOSTS = 1024
+
+
+def _plain_word(word: object) -> object:
+    """People write RoCE, InfiniBand and rail-optimized."""
+    return word.lower().replace("optimized", "optimised") if isinstance(word, str) else word
+
+
+_WORD = BeforeValidator(_plain_word)
 
 Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpxo", "tcpx", "tcp"]
+FabricKind = Literal["rail-optimised", "rail-only", "leaf-spine", "torus"]
 Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
 PerHost = Annotated[int, Field(ge=1, le=64)]
 Positive = Annotated[float, Field(ge=1e-3, le=1e6)]
@@ -55,16 +66,16 @@ class HostSpec(Table):
     gpus: PerHost
     used_gpus: PerHost | None = None
     power_limit_w: Positive | None = None
-    nvlink: Literal["switch", "mesh", "none"] = "switch"
+    nvlink: Annotated[Literal["switch", "mesh", "none"], _WORD] = "switch"
     nvlink_hosts: Count = 1
     c2c_gb_per_s: Positive | None = None
-    cpu: Literal["intel", "amd", "arm"] = "intel"
+    cpu: Annotated[Literal["intel", "amd", "arm"], _WORD] = "intel"
     sockets: Annotated[int, Field(ge=1, le=2)] = 2
     socket_gb_per_s: Positive = 22
     nics: Annotated[int, Field(ge=0, le=64)]
     nic_gbps: Positive | None = None
-    nic_attach: Literal["pcie-switch", "cpu"] = "pcie-switch"
-    network: Network = "infiniband"
+    nic_attach: Annotated[Literal["pcie-switch", "cpu"], _WORD] = "pcie-switch"
+    network: Annotated[Network, _WORD] = "infiniband"
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -86,11 +97,11 @@ class HostSpec(Table):
 
 
 class FabricSpec(Table):
-    kind: Literal["rail-optimised", "rail-only", "leaf-spine", "torus"] = "rail-optimised"
+    kind: Annotated[FabricKind, _WORD] = "rail-optimised"
     hosts_per_leaf: Count | None = None
     spines: Annotated[int, Field(ge=1, le=256)] | None = None
     oversubscription: Annotated[float, Field(ge=1, le=1000)] = 1
-    routing: Literal["adaptive", "ecmp"] = "adaptive"
+    routing: Annotated[Literal["adaptive", "ecmp"], _WORD] = "adaptive"
     shape: (
         Annotated[list[Annotated[int, Field(ge=2)]], Field(min_length=1, max_length=6)] | None
     ) = None
@@ -99,6 +110,8 @@ class FabricSpec(Table):
     def _agree(self) -> Self:
         if self.kind == "torus" and self.shape is None:
             raise Conflict("kind", "a torus needs a shape; add one, such as shape = [4, 4]")
+        if math.prod(self.shape or ()) > MAX_TORUS_HOSTS:
+            raise Conflict("shape", f"a torus holds at most {MAX_TORUS_HOSTS:,} hosts; shrink it")
         unused = {
             "torus": ("hosts_per_leaf", "spines", "routing"),
             "rail-only": ("hosts_per_leaf", "spines", "routing", "oversubscription", "shape"),

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gpupath.collectives.layout import Shape
-from gpupath.collectives.nccl_tables import Generation, generation_of
+from gpupath.collectives.nccl_tables import BLACKWELL, HOPPER, Generation, generation_of
 from gpupath.collectives.settings import NcclSettings
 
 _MAX_SEARCHED = 16
@@ -43,15 +43,17 @@ def search(shape: Shape, settings: NcclSettings) -> Graphs:
         room = local * shape.per_node / (shape.per_node - 1) if shape.per_node > 1 else math.inf
         ring = _pack(speeds, room, nics=shape.heads, nic_rate=_nic_rate(shape))
 
-    # A chain has one hop fewer than a ring, and may run twice as fast as its NIC.
-    chain_room = local * shape.per_node / max(shape.per_node - 1, 1) / ring.count
-    chain = max(_fastest(speeds, min(chain_room, 2 * ring.inter)), ring.intra)
-    tree = Graph(ring.count, chain, ring.inter)
-    if ring.intra >= 25 and not (generation.nvls_efficiency and ring.intra < 50 and ring.count > 4):
-        ring, tree = _split(ring), _split(tree)
+    since_hopper = generation in (HOPPER, BLACKWELL)
+    if ring.intra >= 25 and not (since_hopper and ring.intra < 50 and ring.count > 4):
+        ring = _split(ring)
+    tree = ring
+    if shape.per_node > 1:  # A chain has one hop fewer than a ring, so it may run faster.
+        room = local * shape.per_node / (shape.per_node - 1) / ring.count
+        chain = max(_fastest(speeds, min(room, 2 * ring.inter)), ring.intra)
+        tree = Graph(ring.count, chain, ring.inter)
 
     channels = 2 * ring.count
-    if shape.nodes > 1 and generation.nvls_efficiency and ring.intra > 45 and channels < 16:
+    if shape.nodes > 1 and since_hopper and ring.intra > 45 and channels < 16:
         channels *= 2
     channels = _within(channels, settings)
     nvls_channels = generation.nvls_channels[shape.ranks > shape.gpu_host.spec.gpus]

@@ -90,8 +90,8 @@ class Layout:
         ring = np.arange(min(most, int(self._head_count.max())))[:, None]
         entry = self._heads[starts(self._head_count)[node] + ring % self._head_count[node]]
         start = self.node_start[node]
-        place: Ints = start + (entry - start - step) % self.node_size[node]
-        return self.by_node[place]
+        place = start + (entry - start - step) % self.node_size[node]
+        return self.by_node[place.astype(np.int64, copy=False)]
 
     def trees(self, most: int) -> Ints:
         """Two trees a ring: its chain inside each node, and the chains' first members joined."""

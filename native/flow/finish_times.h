@@ -1,13 +1,16 @@
 // Flows that start, share links and finish over time.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "fair_share.h"
+#include "paths.h"
 
 namespace gpupath::flow {
+
+constexpr size_t kMaxPriorities = 16;  // Distinct ones, in one run.
 
 struct Flow {
   double start_s;

@@ -1,0 +1,17 @@
+// Max-min fair rates for a fixed set of flows, in one pass.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "paths.h"
+
+namespace gpupath::flow {
+
+// The rate of one flow on each path. A flow takes no more than its limit, which may be infinite,
+// and a lower priority gets only what the higher ones leave.
+std::vector<double> fair_rates(std::span<const double> capacity, Paths paths,
+                               std::span<const double> limits, std::span<const int64_t> priorities);
+
+}  // namespace gpupath::flow
