@@ -58,7 +58,7 @@ def attention(
 
 
 def price(work: Op, gpu: Gpu = H100) -> Cost:
-    return KernelCosts(gpu).price(work)
+    return KernelCosts(gpu, job_gpus=1).price(work)
 
 
 def tflops(work: Op, gpu: Gpu = H100) -> float:

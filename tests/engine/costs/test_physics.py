@@ -108,10 +108,22 @@ def test_a_skinny_gemm_takes_the_time_to_read_its_weights():
     assert 1 < bytes_at_full_speed(matmul(1, 16384, 16384)) / (2 * 16384**2) < 1.2
 
 
+def test_a_dot_product_takes_the_time_to_read_its_vectors():
+    assert bytes_at_full_speed(matmul(1, 1, 1 << 28)) == pytest.approx(4 << 28, rel=0.02)
+
+
 def test_narrower_numbers_multiply_faster():
     rates = [tflops(matmul(8192, 8192, 8192, name)) for name in ("fp32", "tf32", "bf16", "fp8")]
     assert rates == sorted(set(rates))
     assert rates[0] < H100.fp32_tflops
+
+
+def test_fp8_with_a_scale_for_each_row_is_slower_than_with_one():
+    def rate(scale):
+        left, right = (tensor(8192, 8192, dtype="Float8_e4m3fn") for _ in range(2))
+        return tflops(op("_scaled_mm", tensor(8192, 8192), self=left, mat2=right, scale_a=scale))
+
+    assert tflops(GEMM) < rate(tensor(8192, 1, dtype="Float")) < rate(tensor(dtype="Float"))
 
 
 def test_an_odd_vocabulary_loses_the_fast_kernels():
@@ -164,6 +176,15 @@ def test_a_power_limit_slows_math_by_less_than_it_cuts_power_and_spares_memory()
     slowing = price(GEMM, limited(500)).seconds / price(GEMM).seconds
     assert 1.1 < slowing < 700 / 500
     assert price(ADD, limited(500)).seconds == price(ADD).seconds
+
+
+def test_a_larger_job_waits_for_a_slower_gpu_up_to_a_point():
+    def seconds(work):
+        return [KernelCosts(H100, job_gpus=gpus).price(work).seconds for gpus in (1, 8, 128, 16384)]
+
+    one, eight, many, most = seconds(GEMM)
+    assert one < eight < many == most < 1.1 * one
+    assert len(set(seconds(ADD))) == 1
 
 
 def test_a_collective_slows_a_gemm_at_its_power_limit_by_less_than_the_sms_it_takes():

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-from gpupath.engine.costs import power
 from gpupath.engine.costs.cost import Basis, Phase, Work
 from gpupath.engine.costs.curves import AttentionCurve
 from gpupath.engine.costs.device import Device, Rule
@@ -116,7 +115,7 @@ def attention_phases(
         math_s=math_s,
         memory_s=device.stream(size_bytes).memory_s,
         waves=waves,
-        draw=DRAW * even_s / math_s / power.headroom(device.gpu),
+        draw=DRAW * even_s / math_s / device.headroom,
     )
     if not backward:
         return (main,)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpupath.cluster.gpus import Gpu
-from gpupath.engine.costs import power
 from gpupath.engine.costs.cost import Basis, Phase, Work, weakest
 from gpupath.engine.costs.curves import Curves
 from gpupath.engine.ops import Op
@@ -28,6 +27,7 @@ class Device:
     gpu: Gpu
     curves: Curves
     curve_basis: Basis  # The firmest that a price from these curves can be on this GPU.
+    headroom: float = 1.0  # See `power.headroom`.
 
     @property
     def fp32_lanes(self) -> int:
@@ -100,7 +100,7 @@ class Device:
             math_s=elements / (rate * busy_sms * self.clock_hz),
             memory_s=size_bytes * (hit / cache_rate + (1 - hit) / memory_rate) / efficiency,
             waves=waves if busy_sms == sms else busy_sms / sms,
-            draw=STREAM_DRAW / power.headroom(self.gpu),
+            draw=STREAM_DRAW / self.headroom,
         )
 
 

@@ -78,13 +78,15 @@ def operand_bytes(gemm: Gemm) -> float:
 
 
 def gemm_phase(device: Device, unit: Unit, gemm: Gemm, size_bytes: float) -> Phase:
+    if gemm.m == gemm.n == 1:  # A dot product is a reduction, with no tiles.
+        return device.stream(size_bytes)
     curve = unit.curve
     rate = unit.peak_flops * curve.efficiency
     memory_s = size_bytes / (curve.memory_efficiency * device.memory_bytes_per_s)
     math_s, waves = _fastest_tiling(gemm, curve, rate / device.gpu.sms, device.gpu.sms)
     # Padding, idle SMs and waiting for memory draw little.
     busy = flops(gemm) / rate / overlapped(math_s, memory_s) if math_s else 0.0
-    draw = busy * power.draw_at(curve.sustained_clock) / power.headroom(device.gpu)
+    draw = busy * power.draw_at(curve.sustained_clock) / device.headroom
     return Phase(curve.latency_us * 1e-6, math_s, memory_s, waves, draw)
 
 
@@ -159,7 +161,8 @@ def _unit_for_op(device: Device, op: Op, math_name: str) -> Unit:
     if math_name == "fp8":
         scale = optional_tensor(op, "scale_a")
         rowwise = device.curves.gemm.get("fp8_rowwise")
-        if rowwise and scale and scale.elements > 1 and not op.gemms:
+        # Scales narrower than FP32 are for blocks, which the tensor cores apply themselves.
+        if rowwise and scale and scale.elements > 1 and scale.dtype == "Float":
             unit = Unit(unit.peak_flops, rowwise, device.basis(rowwise.basis))
         if device.gpu.compute_capability[0] == 9 and not number(op, "use_fast_accum", default=1):
             unit = unit.slowed(EXACT_FP8_SUM_EFFICIENCY, Basis.MODELLED)

@@ -43,8 +43,9 @@ def _scattered(device: Device, op: Op, table: Tensor, elements: int, passes: int
     row_bytes = max(elements * table.itemsize / rows, SECTOR_BYTES)
     table_bytes = min(rows * row_bytes, touched_bytes(table))
     size_bytes = passes * table_bytes + elements * table.itemsize + touched_bytes(*indices)
-    rate = VECTOR_RATE if launched(op, "vectorized_gather") else INDEXED_RATE
-    return device.stream(size_bytes, elements, ATOMIC_RATE if passes > 1 else rate)
+    one_by_one = ATOMIC_RATE if passes > 1 else INDEXED_RATE
+    whole_rows = launched(op, "vectorized_", "tma_scatter")
+    return device.stream(size_bytes, elements, VECTOR_RATE if whole_rows else one_by_one)
 
 
 def gather(device: Device, op: Op) -> Work:

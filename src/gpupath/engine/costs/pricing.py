@@ -9,6 +9,7 @@ from gpupath.engine.costs import (
     indexing,
     lists,
     normalisation,
+    power,
 )
 from gpupath.engine.costs.cost import Basis, Cost, Work, weakest
 from gpupath.engine.costs.curves import curves_for
@@ -48,10 +49,10 @@ RULES_BY_KERNEL: dict[str, Rule] = {
 
 
 class KernelCosts:
-    """Prices work on one kind of GPU."""
+    """Prices work on one kind of GPU, at the pace of the slowest of a job's `job_gpus`."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._device = Device(gpu, *curves_for(gpu))
+    def __init__(self, gpu: Gpu, *, job_gpus: int = 8) -> None:
+        self._device = Device(gpu, *curves_for(gpu), power.headroom(gpu, job_gpus))
 
     def price(self, op: Op) -> Cost:
         """Never raises and never answers zero: what no rule can read is `Basis.UNPRICED`."""
