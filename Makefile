@@ -4,13 +4,58 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find native -type f) CMakeLists.txt
+CPP := $(filter %.cpp %.h,$(NATIVE))
+SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build bench
+.PHONY: build demo test test-full lint native-test bench
 
 build: $(VENV)/.built
 
+demo: build
+	gpupath sim --gpus 128 --html build/demo.html examples/fsdp_llama.py \
+		--model 8b --seq 8192 --batch 1 --ac full
+	@echo; echo "The same report with plots: build/demo.html"
+
+test: lint native-test
+	pytest
+
+test-full: test
+	pytest -m full
+	for name in collective_model flow_engine sim_speed torchtitan_rows; do \
+		$(MAKE) -s bench NAME=$$name || exit; done
+
+bench: build
+	@test -f benchmarks/$(NAME).py || { echo "give NAME=, a script in benchmarks/" >&2; exit 2; }
+	python benchmarks/$(NAME).py
+
+lint: build build/native/build.ninja
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports --no-logo
+	clang-format --dry-run --Werror $(CPP)
+	@$(MAKE) -s -j2 $(patsubst %,build/tidy/%.ok,$(filter %.cpp,$(CPP)))
+
+native-test: build/native/build.ninja
+	cmake --build build/native
+	ctest --test-dir build/native --output-on-failure
+
+# clang-tidy is slow, so a file is checked again only when it or a header has changed.
+TIDY_FLAGS = -p build/native
+build/tidy/native/flow/module.cpp.ok: TIDY_FLAGS = -p build/package
+build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
+	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include
+build/tidy/%.ok: % $(filter %.h,$(CPP)) .clang-tidy
+	clang-tidy --quiet $< $(TIDY_FLAGS)
+	mkdir -p $(@D) && touch $@
+
+build/native/build.ninja: | $(VENV)/.tools
+	scripts/install_test_tools.sh
+	cmake -S . -B build/native -G Ninja -DGPUPATH_TESTS=ON
+
 # Set-up talks on stderr, so that `make -s bench` prints only its result on stdout.
 $(VENV)/.tools: requirements-dev.txt
+	@echo "Installing PyTorch and the tools into $(VENV), which takes a few minutes" >&2
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt >&2
 	touch $@
@@ -18,6 +63,3 @@ $(VENV)/.tools: requirements-dev.txt
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/package -e . >&2
 	touch $@
-
-bench: build
-	$(BIN)/python benchmarks/$(NAME).py

@@ -24,3 +24,10 @@ target_link_libraries(vgpu_runtime PRIVATE vgpu_driver)
 # The observer links to the user's PyTorch, so it ships as source.
 install(DIRECTORY observer DESTINATION gpupath/vgpu/source)
 install(FILES control.h json.h DESTINATION gpupath/vgpu/source)
+
+if(GPUPATH_TESTS)
+  find_package(doctest REQUIRED)
+  add_executable(vgpu_test vgpu_test.cpp)
+  target_link_libraries(vgpu_test PRIVATE vgpu_runtime vgpu_driver doctest::doctest)
+  add_test(NAME vgpu COMMAND vgpu_test)
+endif()

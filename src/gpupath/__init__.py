@@ -1,1 +1,21 @@
-"""Predict, observe and share the paths between GPUs."""
+"""Predict, observe and share the paths between GPUs.
+
+The names in `__all__` are public. Every module beneath is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gpupath.errors import InputError
+
+if TYPE_CHECKING:
+    from gpupath.api import Prediction, collective, replay, simulate
+
+__all__ = ["InputError", "Prediction", "collective", "replay", "simulate"]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that the command line starts without the heavy libraries.
+    if name in __all__:
+        return getattr(importlib.import_module("gpupath.api"), name)
+    raise AttributeError(f"module 'gpupath' has no attribute {name!r}")

@@ -1,9 +1,8 @@
 """Sizes and times as people read them."""
 
 import itertools
-from collections.abc import Iterable
-
 import re
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from gpupath.errors import InputError
@@ -57,3 +56,8 @@ def format_ranks(ranks: Iterable[int]) -> str:
     if len(shown) > 4:
         shown[3:-1] = ["..."]
     return f"rank{'s' * (len(ordered) > 1)} {', '.join(shown)}"
+
+
+def format_names(names: Sequence[str], *, most: int = 8) -> str:
+    left_out = len(names) - most
+    return ", ".join(names[:most]) + (f" and {left_out} more" if left_out > 0 else "")

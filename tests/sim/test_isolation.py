@@ -359,12 +359,9 @@ def test_with_no_mechanism_the_user_must_allow_everything(machine):
 
 
 @on("namespaces", "landlock", users=["self"])
-def test_pytorch_loads_data_meets_its_ranks_and_saves(machine):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        machine.variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+def test_pytorch_loads_data_and_saves(machine):
     outcome = machine.run("""
 import torch
-next(torch.distributed.rendezvous("env://", rank=0, world_size=1))
 print(sum(torch.utils.data.DataLoader(torch.arange(5), num_workers=1)).item())
 torch.save(torch.tensor(7), "model.pt")
 print(torch.load("model.pt").item())

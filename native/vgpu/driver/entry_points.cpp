@@ -93,6 +93,12 @@ VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int /*ver
   return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+// NVIDIA's private interfaces. NVRTC asks for one, and compiles without it.
+VGPU_API Status cuGetExportTable(const void** table, const Uuid* /*id*/) {
+  *table = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 VGPU_API Status cuGetErrorName(Status status, const char** name) {
   return describe(status, &Error::name, name);
 }

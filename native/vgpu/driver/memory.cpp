@@ -56,7 +56,7 @@ Status remap(void* pointer, size_t bytes, int protection) {
 
 Status reserve(void** pointer, size_t bytes) {
   uintptr_t end = kTop;
-  for (const auto [start, taken] : std::views::reverse(memory().device)) {
+  for (const auto& [start, taken] : std::views::reverse(memory().device)) {
     if (end - (start + taken) >= bytes) break;
     end = start;
   }

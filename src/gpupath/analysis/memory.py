@@ -18,6 +18,7 @@ class MemoryUse:
     used_bytes: int
     headroom_bytes: int  # Negative after running out: how far short the failing request fell.
     by_kind_bytes: dict[str, int]  # Sums to `used_bytes`.
+    most_by_kind_bytes: dict[str, int]  # The most that each kind of tensor holds at any time.
     failed_request_bytes: int | None
 
 
@@ -49,6 +50,13 @@ def memory_use(timeline: Timeline, track: Track, failed_request_bytes: int | Non
     by_kind |= {kind: device[kind] for kind in OVERHEAD_KINDS}
     used_bytes = sum(by_kind.values())
     headroom_bytes = track.capacity_bytes - used_bytes - (failed_request_bytes or 0)
+    most = levels.select(pl.col(TENSOR_KINDS).max().fill_null(0)).row(0, named=True)
     return MemoryUse(
-        track.rank, track.capacity_bytes, used_bytes, headroom_bytes, by_kind, failed_request_bytes
+        track.rank,
+        track.capacity_bytes,
+        used_bytes,
+        headroom_bytes,
+        by_kind,
+        most,
+        failed_request_bytes,
     )

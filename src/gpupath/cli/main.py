@@ -1,5 +1,6 @@
 """The `gpupath` command."""
 
+import signal
 import sys
 
 import typer
@@ -22,6 +23,8 @@ app.add_typer(cluster.app, name="cluster")
 
 
 def main() -> None:
+    # So that a kill cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app()
     except InputError as error:

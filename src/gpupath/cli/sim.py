@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import typer
 
 from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag
-from gpupath.cli.progress import ProgressLine
 from gpupath.cli.run_output import TimelineFlag, check_outputs, finish_run
 from gpupath.errors import InputError
+from gpupath.report.progress import ProgressLine
 from gpupath.units import parse_bytes
 
 # The script's flags follow the script, and `-m` must reach us unparsed.

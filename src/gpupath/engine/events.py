@@ -13,7 +13,7 @@ from gpupath.engine.ops import Op
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Event(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class _Event(msgspec.Struct, array_like=True, gc=False):
     pass
 
 
@@ -172,7 +172,7 @@ class Notice(_Event, tag="notice"):
     text: str
 
 
-# Questions from a live rank. They move no clock, so are not recorded.
+# What only a live rank needs, and so is not recorded.
 
 
 class Query(_Event, tag="query"):
@@ -185,9 +185,26 @@ class Clock(_Event, tag="clock"):
     pass
 
 
+class _Payload(_Event):
+    """The values of a small collective, on their way from one live member to another."""
+
+    communicator: int
+    source: int
+    destination: int
+    number: int
+
+
+class Offer(_Payload, tag="offer"):
+    hex: str
+
+
+class Fetch(_Payload, tag="fetch"):
+    pass
+
+
 Command = Kernel | Copy | Memset | Collective | Exchange | Record | Wait | StepEnd
 Sync = SyncStream | SyncEvent | SyncDevice
 MemoryRemark = Allocate | Free | Tag | Updating | Reserved | PeakAllocated | Held | OutOfMemory
 Remark = MemoryRemark | Refused | Notice
 Event = HostWork | Operator | Group | Communicator | Command | Sync | Remark
-Question = Query | Clock
+Question = Query | Clock | Offer | Fetch

@@ -47,6 +47,8 @@ class Meeting:
     live_ranks: Ranks
     arrivals: dict[int, deque[Arrival]] = field(default_factory=lambda: defaultdict(deque))
     is_busy: bool = False
+    payloads: dict[int, str] = field(default_factory=dict)  # Offered and not yet fetched.
+    notify_receiver: Callable[[], None] = lambda: None
 
     def firsts(self) -> list[Arrival]:
         return [self.arrivals[rank][0] for rank in self.live_ranks if self.arrivals[rank]]

@@ -54,8 +54,8 @@ class Await:
     marker: int
 
 
-_Marking = Signal | Await
-Work = Compute | HostCopy | Communicate | _Marking
+Marking = Signal | Await
+Work = Compute | HostCopy | Communicate | Marking
 
 
 @dataclass(slots=True)
@@ -101,7 +101,7 @@ class VirtualGpu:
         stream = self._streams[stream_id]
         stream.queue.append((earliest_ns, work))
         self.queued += 1
-        self.launched += not isinstance(work, _Marking)
+        self.launched += not isinstance(work, Marking)
         if not stream.is_busy:
             stream.is_busy = True
             self._agenda.at(earliest_ns, partial(self._run, stream))
@@ -142,7 +142,7 @@ class VirtualGpu:
     def _retire(self, stream: _Stream) -> None:
         _, work = stream.queue.popleft()
         self.queued -= 1
-        self.launched -= not isinstance(work, _Marking)
+        self.launched -= not isinstance(work, Marking)
 
     def _start(self, stream: _Stream, work: Compute | HostCopy | Communicate) -> None:
         if isinstance(work, Communicate):

@@ -3,7 +3,6 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
@@ -11,7 +10,18 @@ from gpupath.engine.clock import Agenda
 from gpupath.engine.cohorts import Cohort
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.fabric import Call, Fabric, Meeting
-from gpupath.engine.gpu import Await, Communicate, Compute, HostCopy, Part, Signal, VirtualGpu, Work
+from gpupath.engine.gpu import (
+    Await,
+    Communicate,
+    Compute,
+    HostCopy,
+    Marking,
+    Part,
+    Signal,
+    VirtualGpu,
+    Work,
+)
+from gpupath.engine.history import History
 from gpupath.errors import InputError
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
@@ -29,15 +39,6 @@ _PAGEABLE_BYTES_PER_S = 12e9  # One core's copy through the driver's staging buf
 _LEAST_SLEEP_NS = 50_000  # Shorter waits are reads of the clock, which count as host work.
 
 
-@dataclass
-class History:
-    """What happened to a cohort, with times. Kept only when there is to be a report."""
-
-    operations: list[Operation] = field(default_factory=list)
-    remarks: list[tuple[int, ev.Remark | ev.StepEnd]] = field(default_factory=list)
-    first_product_ns: int | None = None  # When it first issued a GEMM or the like.
-
-
 class Host:
     """Works through `inbox`. Questions and waits are answered through `answer`."""
 
@@ -53,7 +54,7 @@ class Host:
         self.cohort = cohort
         self.history = history
         self.inbox: deque[ev.Event | ev.Question] = deque()
-        self.answer: Callable[[int], None] = lambda _: None
+        self.answer: Callable[[int | str], None] = lambda _: None
         self.clock_ns = 0
         self.has_ended = False
         gpu = cluster.gpu_of(cohort.rank)
@@ -62,7 +63,7 @@ class Host:
         self._cohort_of = cohort_of
         self._agenda = agenda
         self._fabric = fabric
-        self._costs = KernelCosts(gpu)
+        self._costs = KernelCosts(gpu, job_gpus=cluster.world_size)
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
@@ -110,15 +111,15 @@ class Host:
 
     def _remark(self, remark: ev.Remark | ev.StepEnd) -> None:
         if self.history:
-            self.history.remarks.append((self.clock_ns, remark))
+            self.history.note(remark, self.clock_ns)
 
     def _define(self, event: ev.Operator | ev.Group | ev.Communicator) -> None:
         match event:
             case ev.Operator(op):
                 cost = self._costs.price(op)
                 self._operators.append((Compute(op.name, cost), Compute(op.name, cost, True)))
-                if cost.flops and self.history and self.history.first_product_ns is None:
-                    self.history.first_product_ns = self.clock_ns
+                if cost.flops and self.history and self.history.setup_remarks is None:
+                    self.history.setup_remarks = len(self.history.remarks)
             case ev.Group(ranks):
                 if self._cohort_of[ranks[0]] is self.cohort and not self._fabric.live_among(ranks):
                     self.cohort.add_silent_group(ranks)
@@ -126,12 +127,16 @@ class Host:
                 self._communicators[number] = self._fabric.join(self.cohort.rank, ranks)
 
     def _issue(self, command: ev.Command) -> None:
-        self._enqueue(command.stream, self._work_for(command))
+        work = self._work_for(command)
+        self._enqueue(command.stream, work)
+        if self.history and isinstance(work, Compute):
+            self.history.note_kernel(command.stream)
         if self.gpu.launched >= QUEUE_DEPTH:
             self._wait_until(lambda: self.gpu.launched < QUEUE_DEPTH, self._catch_up)
 
     def _enqueue(self, stream: int, work: Work) -> None:
-        self.gpu.enqueue(stream, self.clock_ns + LAUNCH_LATENCY_NS, work)
+        latency_ns = 0 if isinstance(work, Marking) else LAUNCH_LATENCY_NS
+        self.gpu.enqueue(stream, max(self.clock_ns + latency_ns, self._agenda.now_ns), work)
 
     def _work_for(self, command: ev.Command) -> Work:
         match command:
@@ -193,17 +198,50 @@ class Host:
         self._wait_until(lambda: marker in self.gpu.marker_ns, wake)
 
     def _ask(self, question: ev.Question) -> None:
-        if isinstance(question, ev.Clock):
-            self.answer(self.clock_ns)
-            return
+        match question:
+            case ev.Clock():
+                self.answer(self.clock_ns)
+            case ev.Query():
+                self._query(question.marker)
+            case ev.Offer():
+                self._offer(question)
+            case ev.Fetch():
+                self._fetch(question)
 
+    def _query(self, marker: int) -> None:
         def answer() -> None:
-            completed_ns = self.gpu.marker_ns.get(question.marker, -1)
+            completed_ns = self.gpu.marker_ns.get(marker, -1)
             self.answer(completed_ns if completed_ns <= self.clock_ns else -1)
 
         # All that happens up to the host's present must have happened.
         self._agenda.at(self.clock_ns + 1, self._check_wait)
         self._wait_until(lambda: self._agenda.now_ns > self.clock_ns, answer)
+
+    def _route(self, payload: ev.Offer | ev.Fetch) -> Meeting:
+        communicator = self._communicators[payload.communicator]
+        ends = (communicator.group[payload.source], communicator.group[payload.destination])
+        return self._fabric.between(communicator, *ends)
+
+    def _offer(self, offer: ev.Offer) -> None:
+        route = self._route(offer)
+
+        def deliver() -> None:
+            route.payloads[offer.number] = offer.hex
+            route.notify_receiver()
+
+        self._agenda.at(self.clock_ns, deliver)
+
+    def _fetch(self, fetch: ev.Fetch) -> None:
+        """The process cannot go on without the values, so its clock waits for their sender's."""
+        route = self._route(fetch)
+
+        def answer() -> None:
+            self._catch_up()
+            self.answer(route.payloads.pop(fetch.number))
+
+        route.notify_receiver = self._check_wait
+        self._wait_until(lambda: fetch.number in route.payloads, answer)
+        self._check_wait()
 
     def _catch_up(self) -> None:
         self.clock_ns = max(self.clock_ns, self._agenda.now_ns)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpupath.engine import events as ev
-from gpupath.engine.host import History
+from gpupath.engine.history import History
 from gpupath.timeline import MemoryChange
 
 # A block with several tags is of the first kind here: DDP broadcasts weights, and sums gradients.
@@ -48,10 +48,11 @@ def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistor
     changes: list[tuple[int, _Block | str, int]] = []
     failures = []
     steps = updating = peak_allocated = peak_reserved = changes_at_failure = 0
-    for time_ns, remark in history.remarks:
+    timed = zip(history.remark_times_ns(), history.remarks, strict=True)
+    for index, (time_ns, remark) in enumerate(timed):
         match remark:
             case ev.Allocate():
-                is_setting_up = time_ns < (history.first_product_ns or 0)
+                is_setting_up = index < (history.setup_remarks or 0)
                 guess = _guess(remark, updating > 0, is_setting_up)
                 live[remark.address] = _Block(remark.size_bytes, guess, steps)
                 changes.append((time_ns, live[remark.address], remark.size_bytes))

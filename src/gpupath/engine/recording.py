@@ -25,19 +25,10 @@ class Setting(msgspec.Struct, frozen=True):
 
     cluster: dict[str, Any]
     gpus: int
-    gpu: str | None
-    gpus_per_node: int | None
-    power_limit_w: float | None
     nccl_environment: dict[str, str]
 
     def build_cluster(self) -> Cluster:
-        return cluster_from_spec(
-            self.cluster,
-            gpus=self.gpus,
-            gpu=self.gpu,
-            gpus_per_node=self.gpus_per_node,
-            power_limit_w=self.power_limit_w,
-        )
+        return cluster_from_spec(self.cluster, gpus=self.gpus)
 
 
 class Program(msgspec.Struct, frozen=True):

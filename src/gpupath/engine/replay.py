@@ -10,11 +10,12 @@ from gpupath.analysis import steps
 from gpupath.analysis.memory import memory_use
 from gpupath.analysis.traffic import Traffic, traffic_of
 from gpupath.cluster import Cluster
-from gpupath.collectives import Collectives, NcclSettings
+from gpupath.collectives import Collectives, NcclSettings, unmeasured_parts
 from gpupath.engine import events as ev
 from gpupath.engine.advice import memory_advice
 from gpupath.engine.costs import Basis
-from gpupath.engine.host import History, Host
+from gpupath.engine.history import History
+from gpupath.engine.host import Host
 from gpupath.engine.memory import MemoryHistory, follow_memory
 from gpupath.engine.prediction import Prediction, Run
 from gpupath.engine.recording import Recording, load_recording
@@ -22,8 +23,8 @@ from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
 from gpupath.timeline import Track
 from gpupath.timeline.tables import Timeline
+from gpupath.units import format_names
 
-_NAMES_LISTED = 8
 _HOST_BOUND_SHARE = 0.2
 
 
@@ -136,17 +137,12 @@ def _predict(
     )
 
 
-def _listed(names: list[str]) -> str:
-    more = len(names) - _NAMES_LISTED
-    return ", ".join(names[:_NAMES_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
 def _remarks(histories: list[History]) -> list[str]:
     """What the ranks themselves reported."""
-    remarks = [remark for history in histories for _, remark in history.remarks]
+    remarks = [remark for history in histories for remark in history.remarks]
     lines = list(dict.fromkeys(r.text for r in remarks if isinstance(r, ev.Notice)))
     if refused := sorted({r.call for r in remarks if isinstance(r, ev.Refused)}):
-        lines.append(f"The virtual GPU does not emulate, and so refused: {_listed(refused)}.")
+        lines.append(f"The virtual GPU does not emulate, and so refused: {format_names(refused)}.")
     return lines
 
 
@@ -155,14 +151,16 @@ def _doubts(cluster: Cluster, timeline: Timeline, traffic: Traffic) -> Iterator[
     unpriced = timeline.operations.filter(pl.col("basis") == Basis.UNPRICED)["name"]
     if len(unpriced):
         yield (
-            f"No cost model knows {_listed(unpriced.unique().sort().to_list())}. They were charged "
-            "only their launches and any bytes seen, so the time is too low."
+            f"No cost model knows {format_names(unpriced.unique().sort().to_list())}. They were "
+            "charged only their launches and any bytes seen, so the time is too low."
         )
     gpus = (cluster.gpu_of(track.rank) for track in timeline.tracks)
     for name in sorted({gpu.name for gpu in gpus if gpu.from_data_sheet}):
         yield f"{name} is known only from its data sheet, so its costs are weakly known."
+    if traffic.ops:
+        yield from unmeasured_parts(cluster)
     if traffic.unlisted:
-        yield f"`pairs` leaves out {_listed(list(traffic.unlisted))}, which has too many to list."
+        yield f"`pairs` leaves out {format_names(traffic.unlisted)}, which has too many to list."
 
 
 def _caveats(

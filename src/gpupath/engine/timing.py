@@ -12,7 +12,8 @@ from gpupath.collectives import Collectives
 from gpupath.engine.clock import Agenda
 from gpupath.engine.cohorts import form_cohorts
 from gpupath.engine.fabric import Fabric, Meeting
-from gpupath.engine.host import History, Host
+from gpupath.engine.history import History
+from gpupath.engine.host import Host
 from gpupath.units import format_bytes, format_ranks
 
 

@@ -9,7 +9,7 @@ from gpupath.engine.prediction import Prediction
 from gpupath.report import wording
 from gpupath.units import format_seconds
 
-_BAR_WIDTH = 24
+_BAR_WIDTH = 20
 _COLOURS = {"ok": "green", "out_of_memory": "red", "failed": "red"}
 
 
@@ -50,7 +50,7 @@ def _print_section(title: str, table: Table, console: Console) -> None:
 
 def _print_shares(title: str, shares: list[wording.Share], console: Console) -> None:
     table = Table.grid(padding=(0, 2))
-    table.add_column(min_width=27)
+    table.add_column(min_width=32)
     table.add_column(justify="right", min_width=10)
     table.add_column(justify="right", min_width=6)
     table.add_column(style="cyan")

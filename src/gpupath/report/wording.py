@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from gpupath.engine.prediction import Prediction
 from gpupath.units import format_bytes, format_seconds
 
+_NOTABLE_SHARE = 0.002  # Of the GPU's memory.
+
 MEMORY_LABELS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -78,11 +80,14 @@ def time_shares(prediction: Prediction) -> list[Share]:
 def memory_shares(prediction: Prediction) -> list[Share]:
     """As fractions of the GPU's capacity."""
     memory = prediction.memory
-    return [
-        Share(kind, MEMORY_LABELS[kind], format_bytes(size), size / memory.capacity_bytes)
-        for kind, size in memory.by_kind_bytes.items()
-        if size
-    ]
+    shares = []
+    for kind, size in memory.by_kind_bytes.items():
+        most = memory.most_by_kind_bytes.get(kind, size)
+        is_more = most - size > _NOTABLE_SHARE * memory.capacity_bytes
+        label = MEMORY_LABELS[kind] + f" (up to {format_bytes(most)})" * is_more
+        if size or is_more:
+            shares.append(Share(kind, label, format_bytes(size), size / memory.capacity_bytes))
+    return shares
 
 
 def listings(prediction: Prediction) -> list[Listing]:
@@ -90,7 +95,13 @@ def listings(prediction: Prediction) -> list[Listing]:
         "Costliest operators",
         ("operator", "kind", "basis", "calls", "time"),
         [
-            (op.name, op.category, op.basis, f"{op.count:,}", format_seconds(op.time_s))
+            (
+                op.name.removeprefix("aten::"),
+                op.category,
+                op.basis,
+                f"{op.count:,}",
+                format_seconds(op.time_s),
+            )
             for op in prediction.costliest_ops
         ],
         text_columns=3,

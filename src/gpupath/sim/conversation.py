@@ -7,7 +7,6 @@ import msgspec
 
 from gpupath.collectives import Collectives
 from gpupath.engine import events as ev
-from gpupath.engine.cohorts import Ranks
 from gpupath.engine.timing import Engine
 
 # Without --steps, a script runs until it has made both this many steps and this many events:
@@ -17,29 +16,11 @@ ENOUGH_EVENTS = 400_000
 MAX_EVENTS = 5_000_000
 
 
-class _Payload(msgspec.Struct, array_like=True, frozen=True):
-    """The values of a small collective, on their way from one live member to another."""
-
-    communicator: int
-    source: int
-    destination: int
-    number: int
-
-
-class Offer(_Payload, tag="offer", frozen=True):
-    hex: str
-
-
-class Fetch(_Payload, tag="fetch", frozen=True):
-    pass
-
-
 class MayGoOn(msgspec.Struct, array_like=True, frozen=True, tag="may_go_on"):
     pass
 
 
-_PayloadKey = tuple[tuple[Ranks, int], int, int, int]
-_decoder = msgspec.json.Decoder(ev.Event | ev.Question | Offer | Fetch | MayGoOn)
+_decoder = msgspec.json.Decoder(ev.Event | ev.Question | MayGoOn)
 
 
 @dataclass
@@ -51,17 +32,10 @@ class Speaker:
     events: list[ev.Event] = field(default_factory=list)
     updates: int = 0
     was_stopped: bool = False
-    fetching: _PayloadKey | None = None
-    # By their numbers in this rank: the members, and how many had those members before.
-    communicators: dict[int, tuple[Ranks, int]] = field(default_factory=dict)
     unread: bytearray = field(default_factory=bytearray)
 
     def answer(self, value: object) -> None:
         self.send(f"{value}\n".encode())
-
-    def key_of(self, payload: _Payload) -> _PayloadKey:
-        communicator = self.communicators[payload.communicator]
-        return communicator, payload.source, payload.destination, payload.number
 
 
 class Conversation:
@@ -70,7 +44,6 @@ class Conversation:
         self.speakers: dict[int, Speaker] = {}
         self._collectives = collectives
         self._steps = steps
-        self._payloads: dict[_PayloadKey, str] = {}
 
     def add(self, rank: int, send: Callable[[bytes], None]) -> None:
         self.speakers[rank] = Speaker(rank, send)
@@ -84,9 +57,7 @@ class Conversation:
             return
         lines, _, speaker.unread = speaker.unread.rpartition(b"\n")
         for message in _decoder.decode_lines(lines):
-            if isinstance(message, _Payload):
-                self._pass_payload(speaker, message)
-            elif isinstance(message, MayGoOn):
+            if isinstance(message, MayGoOn):
                 speaker.was_stopped = self._has_done_enough(speaker)
                 speaker.answer("stop" if speaker.was_stopped else "go")
             else:
@@ -103,10 +74,7 @@ class Conversation:
         running = [host for host in self.engine.hosts.values() if not host.has_ended]
         if not running:
             return bool(self.engine.stuck_transfers())
-        return all(self._awaits_answer(host.cohort.rank) for host in running)
-
-    def _awaits_answer(self, rank: int) -> bool:
-        return self.engine.hosts[rank].is_waiting or self.speakers[rank].fetching is not None
+        return all(host.is_waiting for host in running)
 
     def _keep(self, speaker: Speaker, message: ev.Event | ev.Question) -> None:
         if isinstance(message, ev.Question):
@@ -118,8 +86,6 @@ class Conversation:
             self._introduce(speaker, message)
 
     def _introduce(self, speaker: Speaker, made: ev.Communicator) -> None:
-        earlier = sum(ranks == made.ranks for ranks, _ in speaker.communicators.values())
-        speaker.communicators[made.id] = (made.ranks, earlier)
         live_peers = [
             member
             for member, rank in enumerate(made.ranks)
@@ -127,18 +93,6 @@ class Conversation:
         ]
         held_bytes = self._collectives.communicator_bytes(made.ranks)
         speaker.answer(" ".join(map(str, [held_bytes, *live_peers])))
-
-    def _pass_payload(self, speaker: Speaker, payload: _Payload) -> None:
-        key = speaker.key_of(payload)
-        if isinstance(payload, Offer):
-            self._payloads[key] = payload.hex
-        else:
-            speaker.fetching = key
-        (ranks, _), _, destination, _ = key
-        receiver = self.speakers[ranks[destination]]
-        if receiver.fetching in self._payloads:
-            receiver.answer(self._payloads.pop(key))
-            receiver.fetching = None
 
     def _has_done_enough(self, speaker: Speaker) -> bool:
         steps = speaker.updates - 1

@@ -26,11 +26,11 @@ from gpupath.sim.launch import Launch
 from gpupath.sim.options import Options
 from gpupath.sim.process import RankProcess
 from gpupath.sim.supervisor import Limits, Listener, Supervisor
+from gpupath.units import format_names
 from gpupath.vgpu.build import build_for, cache_folder
 from gpupath.vgpu.interpreter import inspect_interpreter
 
 MAX_LIVE_RANKS = 64
-_PATHS_LISTED = 3
 
 
 def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launch:
@@ -42,6 +42,9 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
     command = parse_command(words)
     cluster = _load_cluster(command, options)
     environment = {**os.environ, **command.environment}
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if "cudaMallocAsync" in environment.get(name, ""):
+            raise InputError(f"{name} asks for cudaMallocAsync, which is not emulated; drop that")
     interpreter = inspect_interpreter(
         options.python or command.python or sys.executable,
         command.target if command.is_module else None,
@@ -72,14 +75,7 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> Ru
     recording = Recording(
         command=launch.command.python_arguments,
         torch_version=launch.interpreter.torch_version,
-        setting=Setting(
-            cluster.spec,
-            cluster.world_size,
-            options.gpu,
-            launch.command.gpus_per_node,
-            options.power_limit_w,
-            nccl_environment,
-        ),
+        setting=Setting(cluster.spec, cluster.world_size, nccl_environment),
         outcome=msgspec.structs.replace(outcome, notes=tuple(notes)),
         programs=[Program(rank, conversation.speakers[rank].events) for rank in live_ranks],
     )
@@ -140,12 +136,11 @@ def _run_ranks(
             outcome = supervisor.run()
 
         notes = list(outcome.notes)
-        if discarded := isolation.discarded():
-            more = len(discarded) - _PATHS_LISTED
+        caches = cache_folder().parent
+        if lost := [str(path) for path in isolation.discarded() if caches not in path.parents]:
             notes.append(
-                f"What the script wrote was thrown away: "
-                f"{', '.join(map(str, discarded[:_PATHS_LISTED]))}"
-                f"{f' and {more} more' if more > 0 else ''}. --allow-write DIR keeps it."
+                f"What the script wrote was thrown away: {format_names(lost, most=3)}. "
+                "--allow-write DIR keeps it."
             )
         if outcome.status == "failed" and outcome.rank is not None:
             tail = supervisor.error_tails[outcome.rank].decode(errors="replace")

@@ -78,7 +78,7 @@ def test_strides_and_transposes_slow_a_copy():
 
 def test_small_tensors_outrun_memory_from_the_cache():
     size_bytes = 12 << 20
-    costs = KernelCosts(H100)
+    costs = KernelCosts(H100, job_gpus=8)
     moving_s = costs.device_copy(size_bytes).seconds - costs.device_copy(0).seconds
     assert 2 * size_bytes / moving_s > H100.hbm_gb_per_s * 1e9
 

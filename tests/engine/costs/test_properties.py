@@ -59,7 +59,7 @@ def odd_op(name: str, chance: random.Random) -> Op:
 
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 def test_every_price_is_sound(gpu):
-    chance, costs = random.Random(gpu.name), KernelCosts(gpu)
+    chance, costs = random.Random(gpu.name), KernelCosts(gpu, job_gpus=8)
     names = [*RULES_BY_OPERATOR, *RULES_BY_KERNEL, *["mm"] * 10]
     priced = 0
     for name in names * 8:

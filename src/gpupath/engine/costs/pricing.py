@@ -51,7 +51,7 @@ RULES_BY_KERNEL: dict[str, Rule] = {
 class KernelCosts:
     """Prices work on one kind of GPU, at the pace of the slowest of a job's `job_gpus`."""
 
-    def __init__(self, gpu: Gpu, *, job_gpus: int = 8) -> None:
+    def __init__(self, gpu: Gpu, *, job_gpus: int) -> None:
         self._device = Device(gpu, *curves_for(gpu), power.headroom(gpu, job_gpus))
 
     def price(self, op: Op) -> Cost:

@@ -21,6 +21,8 @@ def install(rank: int, world_size: int, local_rank: int) -> None:
     _skip_rendezvous(rank, world_size)
     _wrap(c10d._new_process_group_helper, functools.partial(_make_group, rank, world_size))
     _wrap(c10d.split_group, functools.partial(_split_group, rank))
+    _wrap(c10d.gather_object, _gather_object)
+    _wrap(c10d.monitored_barrier, lambda *_: None)  # Only Gloo has it.
     spawn = importlib.import_module("torch.multiprocessing.spawn")
     _wrap(spawn.start_processes, functools.partial(_start_processes, local_rank))
 
@@ -47,7 +49,7 @@ def _check_size(asked: int, world_size: int) -> None:
 
 
 def _skip_rendezvous(rank: int, world_size: int) -> None:
-    def handler(url: str, **_: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    def handler(url: str, **_: Any) -> Iterator[tuple[PrivateStore, int, int]]:
         query = parse_qs(urlparse(url).query)
         _check_size(int(query.get("world_size", [world_size])[0]), world_size)
         yield PrivateStore(range(world_size), rank), rank, world_size
@@ -93,6 +95,15 @@ def _split_group(rank: int, split: Callable[..., Any], arguments: dict[str, Any]
         if rank in ranks:
             link.announce_communicator(ranks, rank)
     return split(**arguments)
+
+
+def _gather_object(_: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """Only an all-gather lets an absent rank's object be a copy of this one's."""
+    group = arguments.get("group")
+    gathered = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, arguments["obj"], group)
+    if arguments.get("object_gather_list"):
+        arguments["object_gather_list"][:] = gathered
 
 
 def _start_processes(local_rank: int, start: Callable[..., Any], arguments: dict[str, Any]) -> Any:

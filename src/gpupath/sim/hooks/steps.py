@@ -4,10 +4,11 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -16,36 +17,41 @@ from torch.optim.optimizer import (
 
 from . import link
 
+_SUBCLASS = torch._C.DispatchKey.Python
+_OWNERS = (Optimizer, torch.nn.Module)
 
-def _tag(tensors: Iterable[Any], use: str) -> None:
+
+def _addresses(tensors: Iterable[Any]) -> Iterator[int]:
     for tensor in tensors:
         local = getattr(tensor, "_local_tensor", tensor)  # A DTensor's own shard.
         is_plain = isinstance(local, torch.Tensor) and torch._C._has_storage(local)
         if is_plain and local.is_cuda and not torch._C._dispatch_keys(local).has(_SUBCLASS):
-            link.emit("tag", local.untyped_storage().data_ptr(), use)
+            yield local.untyped_storage().data_ptr()
 
 
-_SUBCLASS = torch._C.DispatchKey.Python
-
-
-def _tag_optimizer(optimizer: Optimizer) -> None:
+def _tensors_of(owner: Optimizer | torch.nn.Module) -> Iterator[tuple[str, Iterable[Any]]]:
+    if not isinstance(owner, Optimizer):
+        yield "weights", vars(owner).get("_parameters", {}).values()
+        return
     # Wrappers of other optimizers often skip Optimizer's constructor.
-    weights = [w for group in getattr(optimizer, "param_groups", ()) for w in group["params"]]
-    _tag(weights, "weights")
-    _tag((getattr(weight, "grad", None) for weight in weights), "gradients")
-    for state in getattr(optimizer, "state", {}).values():
+    weights = [w for group in getattr(owner, "param_groups", ()) for w in group["params"]]
+    yield "weights", weights
+    yield "gradients", (getattr(weight, "grad", None) for weight in weights)
+    for state in getattr(owner, "state", {}).values():
         if isinstance(state, dict):
-            _tag(state.values(), "optimizer")
+            yield "optimizer", state.values()
+
+
+def _tag(owners: Iterable[Optimizer | torch.nn.Module]) -> None:
+    uses = (pair for owner in owners for pair in _tensors_of(owner))
+    # Sorted, since the collector lists objects in no fixed order.
+    for tag in sorted({(address, use) for use, held in uses for address in _addresses(held)}):
+        link.emit("tag", *tag)
 
 
 def _tag_everything(*_: object) -> None:
     """Also finds weights that no optimizer has stepped, which is slow."""
-    wanted = (torch.nn.Module, Optimizer)
-    for found in [item for item in gc.get_objects() if issubclass(type(item), wanted)]:
-        if isinstance(found, Optimizer):
-            _tag_optimizer(found)
-        else:
-            _tag(vars(found).get("_parameters", {}).values(), "weights")
+    _tag([item for item in gc.get_objects() if issubclass(type(item), _OWNERS)])
 
 
 class _Steps:
@@ -63,7 +69,7 @@ class _Steps:
         link.emit("updating", False)
         if self._lead is None:
             _tag_everything()
-        _tag_optimizer(optimizer)
+        _tag([optimizer])
         # One that updates twice while the lead does not takes over, as after a warm-up phase.
         if self._lead is None or id(optimizer) in self._since_lead:
             self._lead = id(optimizer)
@@ -86,14 +92,15 @@ class _Steps:
 
 def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
     """torch.compile must not look into it when it compiles an optimizer's step."""
-    return torch._disable_dynamo(lambda *arguments: hook(*arguments))
+    return _disable_dynamo(lambda *arguments: hook(*arguments))
 
 
 def install(finish: Callable[[], None]) -> None:
     steps = _Steps(finish)
     register_optimizer_step_pre_hook(_untraced(steps.before_update))
     register_optimizer_step_post_hook(_untraced(steps.after_update))
-    torch.cuda._lazy_call(lambda: torch._C._cuda_attach_out_of_memory_observer(_tag_everything))  # type: ignore[no-untyped-call]
+    on_out_of_memory = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
+    torch.cuda._lazy_call(lambda: on_out_of_memory(_tag_everything))  # type: ignore[no-untyped-call]
 
     replay = torch.cuda.CUDAGraph.replay
 

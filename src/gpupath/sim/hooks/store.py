@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from . import link
 
@@ -16,7 +16,7 @@ _NCCL_ID = bytes(128)
 _kept_alive: list["PrivateStore"] = []
 
 
-class PrivateStore(dist.Store):
+class PrivateStore(Store):
     def __init__(self, ranks: Sequence[int], rank: int) -> None:
         super().__init__()
         self._ranks = ranks

@@ -11,8 +11,6 @@ from pathlib import Path
 
 from . import landlock, linux
 
-_DEFAULT_MASTER_PORT = 29500
-
 
 def main() -> None:
     way_in, *command = sys.argv[1:]
@@ -46,10 +44,4 @@ def _confine(
         os.chroot(root)
         os.chdir(here)
     if landlock_folders is not None:
-        landlock.restrict(landlock_folders, None if network else _rendezvous_ports())
-
-
-def _rendezvous_ports() -> list[int]:
-    """Landlock cannot tell loopback from the world, and init_process_group connects to these."""
-    chosen = os.environ.get("MASTER_PORT", "")
-    return [_DEFAULT_MASTER_PORT, int(chosen)] if chosen.isdecimal() else [_DEFAULT_MASTER_PORT]
+        landlock.restrict(landlock_folders, network=network)

@@ -9,7 +9,6 @@ FIRST_VERSION_WITH_TCP = 4
 
 _ASK_VERSION = 1
 _FOLDER_RULE = 1
-_PORT_RULE = 2
 
 _WRITE_FILE = 1 << 1
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))  # One bit for each kind of file.
@@ -27,22 +26,16 @@ def version() -> int:
         return 0
 
 
-def restrict(folders: list[str], ports: list[int] | None) -> None:
-    """Let this process and its children write only below `folders` and connect only to `ports`.
-
-    With `ports` None, the network is left alone.
-    """
+def restrict(folders: list[str], *, network: bool) -> None:
+    """Let this process and its children write only below `folders`, and connect if `network`."""
     known = version()
     writes = sum(rights for since, rights in _WRITES_BY_VERSION.items() if since <= known)
-    handled = struct.pack("=QQ", writes, 0 if ports is None else _CONNECT_TCP)
+    handled = struct.pack("=QQ", writes, 0 if network else _CONNECT_TCP)
     rules = linux.call("landlock_create_ruleset", handled, len(handled), 0)
     for folder in folders:
         fd = os.open(folder, os.O_PATH)
         linux.call("landlock_add_rule", rules, _FOLDER_RULE, struct.pack("=Qi", writes, fd), 0)
         os.close(fd)
-    for port in ports or []:
-        rule = struct.pack("=QQ", _CONNECT_TCP, port)
-        linux.call("landlock_add_rule", rules, _PORT_RULE, rule, 0)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.call("landlock_restrict_self", rules, 0)
     os.close(rules)

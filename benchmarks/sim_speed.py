@@ -1,0 +1,76 @@
+"""How long `gpupath sim` takes on Llama 3 8B with FSDP, and how much memory it needs.
+
+Its limit is the same script on the virtual GPU with observing, timing and isolation off. The three
+runs take turns, and each figure is the median of its rounds.
+"""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpupath.report.progress import ProgressLine
+from gpupath.sim.host_memory import family
+from gpupath.sim.options import Options
+from gpupath.sim.run import prepare
+
+SCRIPT = Path(__file__).parent.parent / "examples" / "fsdp_llama.py"
+COMMAND = [str(SCRIPT), "--model", "8b", "--seq", "8192", "--batch", "1", "--ac", "full"]
+ROUNDS = 5
+TIMEOUT_S = 600
+
+
+def peak_rss_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError, IndexError):  # It has ended.
+        return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    return 0
+
+
+def measure(argv: Sequence[str], env: Mapping[str, str] | None = None) -> tuple[float, int]:
+    """The wall time, and the sum of every process's own peak of resident memory."""
+    peaks: dict[int, int] = {}
+    began = time.perf_counter()
+    with subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            for pid in family(process.pid):
+                peaks[pid] = max(peaks.get(pid, 0), peak_rss_bytes(pid))
+            if time.perf_counter() - began > TIMEOUT_S:
+                process.kill()
+                sys.exit(f"waited {TIMEOUT_S} s for {' '.join(argv)}")
+            time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"{' '.join(argv)} exited with status {process.returncode}")
+    return time.perf_counter() - began, sum(peaks.values())
+
+
+def main() -> None:
+    bare = prepare(COMMAND, Options(gpus=128), ProgressLine(sys.stderr.buffer))
+    sim = [str(Path(sys.executable).with_name("gpupath")), "sim", "--gpus"]
+    rounds = [
+        (
+            measure(bare.argv, bare.environment(0, socket=None)),
+            measure([*sim, "128", *COMMAND]),
+            measure([*sim, "4096", *COMMAND]),
+        )
+        for _ in range(ROUNDS)
+    ]
+    bare_s, small_s, large_s = (
+        statistics.median(wall_s for wall_s, _ in runs) for runs in zip(*rounds, strict=True)
+    )
+    result = {
+        "wall_4096_over_128": round(large_s / small_s, 3),
+        "overhead": round(small_s / bare_s, 3),
+        "peak_rss_bytes": max(peak for runs in rounds for _, peak in runs[1:]),
+        "wall_unobserved_s": round(bare_s, 2),
+        "wall_128_s": round(small_s, 2),
+        "wall_4096_s": round(large_s, 2),
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+#!/bin/sh
+# Installs what the tests need and pip does not bring: doctest, and a browser for the HTML report.
+set -eu
+
+missing=""
+echo '#include <doctest/doctest.h>' | c++ -E -x c++ - >/dev/null 2>&1 || missing="doctest-dev"
+{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null ||
+  missing="$missing chromium"
+[ -n "$missing" ] || exit 0
+
+if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+  apt-get update -qq
+  # shellcheck disable=SC2086
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing >/dev/null
+else
+  echo "The tests need these packages. On Debian: sudo apt-get install $missing" >&2
+  exit 1
+fi

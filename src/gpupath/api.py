@@ -1,0 +1,92 @@
+"""The main commands as functions."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from gpupath.cluster import load_cluster
+from gpupath.collectives import NcclSettings
+from gpupath.collectives.sweep import SWEEP_SIZES, Sweep, sweep
+from gpupath.engine.prediction import Prediction
+from gpupath.engine.replay import replay_file
+from gpupath.files import check_writable
+from gpupath.sim.options import Options
+
+__all__ = ["Prediction", "collective", "replay", "simulate"]
+
+
+class _PassOutput:
+    def output(self, data: bytes, *, is_error: bool) -> None:
+        (sys.stderr if is_error else sys.stdout).write(data.decode(errors="replace"))
+
+    def progress(self, text: str) -> None:
+        """A library shows none."""
+
+
+def simulate(
+    command: Sequence[str],
+    *,
+    cluster: str | Path = Options.cluster,
+    gpus: int | None = None,
+    gpu: str | None = None,
+    power_limit_w: float | None = None,
+    steps: int | None = None,
+    python: str | Path | None = None,
+    live: Sequence[int] | Literal["all"] = (),
+    allow_write: Sequence[str | Path] = (),
+    allow_network: bool = False,
+    host_memory_bytes: int | None = None,
+    timeout_s: float = Options.timeout_s,
+    record: str | Path | None = None,
+) -> Prediction:
+    """`gpupath sim`. `command` is the script and its arguments, or the words of a torchrun line.
+
+    Blocks until the script ends, and passes its output on. Bad input raises InputError; a script
+    that fails or runs out of memory is a result, told by its `status`.
+    """
+    from gpupath.sim.run import run_script  # It needs Linux, and the others do not.
+
+    if isinstance(command, str):
+        raise TypeError("command is a list of words, such as ['train.py', '--batch', '4']")
+    if record:
+        check_writable(Path(record))
+    options = Options(
+        cluster=str(cluster),
+        gpus=gpus,
+        gpu=gpu,
+        power_limit_w=power_limit_w,
+        steps=steps,
+        python=str(python) if python else None,
+        live=live,
+        allow_write=[Path(folder) for folder in allow_write],
+        allow_network=allow_network,
+        host_memory_bytes=host_memory_bytes,
+        timeout_s=timeout_s,
+        record=Path(record) if record else None,
+    )
+    return run_script([str(word) for word in command], options, _PassOutput()).prediction
+
+
+def replay(recording: str | Path) -> Prediction:
+    """`gpupath replay`."""
+    return replay_file(Path(recording)).prediction
+
+
+def collective(
+    op: str,
+    *,
+    gpus: int,
+    cluster: str | Path = Options.cluster,
+    gpu: str | None = None,
+    gpus_per_node: int | None = None,
+    size_bytes: int | None = None,
+) -> Sweep:
+    """`gpupath collective`. It obeys the NCCL_* variables of this process."""
+    return sweep(
+        op,
+        load_cluster(str(cluster), gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node),
+        NcclSettings.from_environment(os.environ),
+        sizes=SWEEP_SIZES if size_bytes is None else [size_bytes],
+    )

@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+GPUPATH = str(Path(sys.executable).with_name("gpupath"))
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+    output: str  # The script's and the report's.
+    result: dict
+    folder: Path
+
+    def printed(self, key):
+        """The values that the script printed as `KEY <json>`, from any rank."""
+        lines = (line.partition(" ") for line in self.output.splitlines())
+        return [json.loads(value) for name, _, value in lines if name == key]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    """The observer is built once a checkout, and not into the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(ROOT / "build" / "test-cache"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def examples():
+    return ROOT / "examples"
+
+
+@pytest.fixture(scope="session")
+def sim(tmp_path_factory):
+    """Runs the installed `gpupath sim`. `source`, if given, is saved as train.py."""
+
+    def run(*words, source=None, env=None, folder=None):
+        folder = folder or tmp_path_factory.mktemp("sim")
+        if source:
+            (folder / "train.py").write_text(textwrap.dedent(source))
+        done = subprocess.run(
+            [GPUPATH, "sim", "--json", "-", *map(str, words)],
+            cwd=folder,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
+        assert "gpupath/cli" not in done.stderr, done.stderr  # Never a traceback of our own.
+        return Finished(done.returncode, done.stderr, json.loads(done.stdout or "{}"), folder)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def llama(sim, examples):
+    """A small FSDP job on two hosts, with every kind of output."""
+    outputs = ("--record", "run.rec", "--html", "run.html", "--timeline", "run.json")
+    run = sim("--gpus", 16, *outputs, examples / "fsdp_llama.py", "--batch", 32, "--ac", "full")
+    assert run.status == 0, run.output
+    return run

@@ -1,0 +1,66 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+import gpupath
+
+
+def replay(*words):
+    # The module's own entry point, to see afterwards that it never needed torch.
+    code = (
+        "import atexit, sys; from gpupath.cli.main import main\n"
+        "atexit.register(lambda: print('torch' in sys.modules, file=sys.stderr)); main()"
+    )
+    command = [sys.executable, "-c", code, "replay", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_replay_gives_the_same_report_without_torch(llama, tmp_path):
+    page, trace = tmp_path / "page.html", tmp_path / "trace.json"
+    again = replay(llama.folder / "run.rec", "--json", "-", "--html", page, "--timeline", trace)
+    assert json.loads(again.stdout) == llama.result
+    report, _, imported_torch = again.stderr.rstrip().rpartition("\n")
+    assert imported_torch == "False"
+    assert report in llama.output
+    assert page.read_bytes() == (llama.folder / "run.html").read_bytes()
+    assert trace.read_bytes() == (llama.folder / "run.json").read_bytes()
+
+
+def edited(content, change):
+    recording = json.loads(gzip.decompress(content))
+    change(recording)
+    return gzip.compress(json.dumps(recording).encode())
+
+
+def without_operators(recording):
+    events = recording["programs"][0]["events"]
+    events[:] = [event for event in events if event[0] != "operator"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda _: b"", "not a gpupath recording"),
+        (lambda _: b'{"status": "ok"}', "not a gpupath recording"),
+        (lambda _: gzip.compress(b"[" * 100_000), "not a gpupath recording"),
+        (lambda good: good[: len(good) // 2], "not a gpupath recording"),
+        (lambda good: edited(good, lambda r: r.update(version=2)), "version 2.*upgrade"),
+        (lambda good: edited(good, lambda r: r.update(programs=[])), "damaged"),
+        (lambda good: edited(good, lambda r: r["programs"][0].update(rank=99)), "damaged"),
+        (lambda good: edited(good, without_operators), "damaged"),
+    ],
+)
+def test_a_bad_recording_is_refused_by_name(llama, tmp_path, spoil, cause):
+    path = tmp_path / "bad.rec"
+    path.write_bytes(spoil((llama.folder / "run.rec").read_bytes()))
+    with pytest.raises(gpupath.InputError, match=f"bad.rec.*{cause}"):
+        gpupath.replay(path)
+
+
+def test_a_missing_recording_exits_2(tmp_path):
+    done = replay(tmp_path / "none.rec")
+    assert done.returncode == 2
+    assert "cannot read the recording" in done.stderr

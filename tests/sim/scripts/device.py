@@ -1,0 +1,192 @@
+"""Uses the GPU in many ways, and prints what it sees as `NAME <json>`."""
+
+import json
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+GIB = 2**30
+
+
+def show(probe):
+    print(probe.__name__, json.dumps(probe()))
+
+
+def large_matrix():
+    return torch.empty(8192, 8192, device="cuda", dtype=torch.bfloat16)
+
+
+def integer_results(device):
+    x = torch.tensor([3, 1, 2, 0, 3], device=device)
+    table = torch.arange(200_000, device=device).view(-1, 8)
+    results = [
+        x.nonzero(),
+        *x.unique(return_counts=True),
+        x.unique_consecutive(),
+        torch.bincount(x),
+        x.sort(stable=True).indices,
+        x[x > 1],
+        x.repeat_interleave(x),
+        x.cumsum(0),
+        F.one_hot(x),
+        torch.zeros(4, dtype=torch.long, device=device).scatter_add_(0, x, x),
+        table.t().contiguous().clone().sum(1),
+        table.cpu().to(device)[-1],
+        (x.float() / 2).ceil().int(),
+        torch.special.erfcx(x.float()).argmax(),  # A kernel that PyTorch compiles at run time.
+    ]
+    return [result.tolist() for result in results]
+
+
+@show
+def device():
+    properties = torch.cuda.get_device_properties(0)
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    return {
+        "name": properties.name,
+        "sms": properties.multi_processor_count,
+        "capability": torch.cuda.get_device_capability(),
+        "count": torch.cuda.device_count(),
+        "total_bytes": total_bytes,
+        "context_bytes": total_bytes - free_bytes,
+    }
+
+
+@show
+def integers():
+    return {"gpu": integer_results("cuda"), "cpu": integer_results("cpu")}
+
+
+@show
+def large_floats():
+    x = torch.randn(4096, 4096, device="cuda")
+    return [x.isfinite().all().item(), x.isnan().any().item(), x.norm().item()]
+
+
+@show
+def events():
+    matrix = large_matrix()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    start.record()
+    for _ in range(10):
+        matrix @ matrix
+    end.record()
+    seen = {"done_at_once": end.query(), "launch_s": time.perf_counter() - began}
+    while not end.query():
+        pass
+    return seen | {
+        "event_s": start.elapsed_time(end) / 1000,
+        "timer_s": time.perf_counter() - began,
+        "stream_is_idle": torch.cuda.current_stream().query(),
+    }
+
+
+@show
+def clocks():
+    names = ("time", "perf_counter", "monotonic")
+    before = [getattr(time, name)() for name in names]
+    sum(range(3_000_000))  # Real time, which no simulated clock may see.
+    time.sleep(0.25)
+    return [getattr(time, name)() - began for name, began in zip(names, before, strict=True)]
+
+
+@show
+def blocks_in_use_on_another_stream():
+    matrix, side = large_matrix(), torch.cuda.Stream()
+    block = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    with torch.cuda.stream(side):
+        for _ in range(10):
+            matrix @ matrix
+    block.record_stream(side)
+    address = block.data_ptr()
+    del block
+    early = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    late = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    return {"reused_early": early.data_ptr() == address, "reused_late": late.data_ptr() == address}
+
+
+@show
+def graphs():
+    x = torch.zeros(64, device="cuda")
+
+    def work():
+        for _ in range(500):
+            x.add_(1)
+
+    def seconds(run):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        run()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return {"eager_s": seconds(work), "graph_s": seconds(graph.replay)}
+
+
+@show
+def collectives():
+    free_bytes = torch.cuda.mem_get_info()[0]
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    nccl_bytes = free_bytes - torch.cuda.mem_get_info()[0]
+    total = torch.tensor([3], device="cuda")
+    dist.all_reduce(total)
+    everyone, at_root = [None] * 8, [None] * 8
+    dist.all_gather_object(everyone, "a")
+    dist.gather_object("b", at_root)
+    sent = torch.arange(8, device="cuda")
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, [1] * 8, [1] * 8)
+    gloo = dist.new_group(backend="gloo")
+    dist.monitored_barrier(gloo)
+    return {
+        "nccl_bytes": nccl_bytes,
+        "values": [total.item(), everyone, at_root, received.tolist(), dist.get_backend(gloo)],
+    }
+
+
+@show
+def loader():
+    batches = torch.utils.data.DataLoader(torch.arange(64), 8, num_workers=2, pin_memory=True)
+    return sum(batch.cuda(non_blocking=True).sum().item() for batch in batches)
+
+
+@show
+def refusal():
+    try:
+        torch.fft.rfft(torch.ones(64, device="cuda"))
+    except RuntimeError as error:
+        return str(error)
+
+
+for backend in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"):
+    query = torch.empty(2, 8, 1024, 64, device="cuda", dtype=torch.half, requires_grad=True)
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        F.scaled_dot_product_attention(query, query, query).sum().backward()
+
+torch.backends.cudnn.benchmark = True
+layers = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ConvTranspose2d(32, 8, 2))
+layers.cuda()(torch.empty(8, 3, 64, 64, device="cuda")).sum().backward()
+
+for dtype in (torch.float64, torch.float32, torch.float16):
+    left = torch.empty(6, 96, 32, device="cuda", dtype=dtype)
+    right = torch.empty(6, 32, 64, device="cuda", dtype=dtype)
+    left @ right
+    F.linear(left[0], right[0].t(), right[0, 0])
+
+
+@show
+def peaks():
+    return [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]
+
+
+dist.destroy_process_group()
