@@ -1,12 +1,11 @@
 """How long `gpupath sim` takes on Llama 3 8B with FSDP, and how much memory it needs.
 
 Its limit is the same script on the virtual GPU with observing, timing and isolation off. The three
-runs take turns, and each figure is the median of its rounds.
+runs take turns, and each time is the least of its rounds, since other load only adds to it.
 """
 
 import contextlib
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -59,7 +58,7 @@ def main() -> None:
         for _ in range(ROUNDS)
     ]
     bare_s, small_s, large_s = (
-        statistics.median(wall_s for wall_s, _ in runs) for runs in zip(*rounds, strict=True)
+        min(wall_s for wall_s, _ in runs) for runs in zip(*rounds, strict=True)
     )
     result = {
         "wall_4096_over_128": round(large_s / small_s, 3),

@@ -20,6 +20,7 @@ struct GpupathObserver {
   void (*launched)(void* stream, const char* kernel, const GpupathGemm* gemm);
   size_t (*real_copy_limit_bytes)();
   size_t (*cudnn_workspace_bytes)();
+  bool (*is_pinning_memory)();
   // The enclosing "c10d::" operator, or "".
   const char* (*collective_name)();
 };

@@ -6,7 +6,7 @@ import pytest
 
 from gpupath import InputError
 from gpupath.cluster import load_cluster
-from gpupath.collectives import Collectives, NcclSettings
+from gpupath.collectives import NcclSettings
 from gpupath.engine import events as ev
 from gpupath.engine import host as model
 from gpupath.engine.clock import to_ns
@@ -24,16 +24,14 @@ def pause(duration_ns):
 
 def start(live_ranks, gpus=8):
     cluster = load_cluster("dgx-h100", gpus=gpus)
-    collectives = Collectives(cluster, NcclSettings.from_environment({}))
-    return Engine(cluster, collectives, list(live_ranks), keep_history=True)
+    return Engine(cluster, NcclSettings.from_environment({}), list(live_ranks))
 
 
 def run(programs, gpus=8):
     engine = start(programs, gpus)
     for rank, events in programs.items():
         engine.hosts[rank].inbox.extend(events)
-        engine.hosts[rank].has_ended = True
-    engine.advance()
+    engine.finish()
     return engine
 
 

@@ -39,7 +39,7 @@ void gpupath_count_operator(bool outer) {
 
 void gpupath_emit(const char* event) {
   const auto lock = lock_driver();
-  recorder().emit(event);
+  recorder().remark(event);
 }
 
 const char* gpupath_ask(const char* event) {
@@ -64,7 +64,7 @@ void gpupath_submit_operator(void* stream, const char* description, bool recompu
 bool gpupath_hold(const char* holder, int64_t bytes) {
   const auto lock = lock_driver();
   if (hold(holder, bytes)) return true;
-  recorder().emit(json::array("out_of_memory", bytes, holder));
+  recorder().remark(json::array("out_of_memory", bytes, holder));
   return false;
 }
 
@@ -72,7 +72,7 @@ void gpupath_refuse(const char* call) {
   const auto lock = lock_driver();
   static auto* reported = new std::set<std::string>;
   if (!reported->insert(call).second) return;
-  recorder().emit(json::array("refused", call));
+  recorder().remark(json::array("refused", call));
   recorder().settle();  // The caller may well abort.
 }
 

@@ -28,9 +28,9 @@ void note_device() {
   static const int first_device = current_device();
   static bool has_warned = false;
   if (current_device() == first_device || std::exchange(has_warned, true)) return;
-  recorder().emit(json::array("notice",
-                              "One process launches kernels on several GPUs. They were simulated "
-                              "as one GPU; start one process for each, as torchrun does."));
+  recorder().remark(json::array("notice",
+                                "One process launches kernels on several GPUs. They were simulated "
+                                "as one GPU; start one process for each, as torchrun does."));
 }
 
 Status launch(const Function* function, Stream* stream) {

@@ -88,7 +88,7 @@ void give_back(size_t bytes) { hold("allocations", -static_cast<int64_t>(bytes))
 bool hold(const std::string& holder, int64_t bytes) {
   if (memory().used_bytes + bytes > sheet().memory_bytes) return false;
   memory().used_bytes += bytes;
-  recorder().emit(json::array("held", holder, memory().held[holder] += bytes));
+  recorder().remark(json::array("held", holder, memory().held[holder] += bytes));
   return true;
 }
 

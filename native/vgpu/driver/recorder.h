@@ -35,6 +35,8 @@ class Recorder {
   bool is_stray() const;
 
   void emit(std::string_view event);
+  // For an event that takes no time, and so need not follow the host work before it.
+  void remark(std::string_view event) { channel_.send(event); }
   std::string ask(std::string_view event);
   // The number of an operator's description, which is sent only once.
   size_t operator_id(const char* description);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "../control.h"
 #include "../json.h"
 #include "recorder.h"
 
@@ -162,6 +163,10 @@ VGPU_API Status cuEventRecord(Event* event, Stream* stream) {
 }
 
 VGPU_API Status cuEventQuery(Event* event) {
+  // PyTorch asks whether it may reuse a pinned buffer. It always may, since copies happen as they
+  // are queued, and asking the engine would put the two processes in lockstep.
+  const GpupathObserver* observer = gpupath_observer();
+  if (observer != nullptr && observer->is_pinning_memory()) return CUDA_SUCCESS;
   const auto lock = lock_driver();
   return is_complete(*event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }

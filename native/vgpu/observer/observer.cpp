@@ -131,6 +131,16 @@ size_t cudnn_workspace_bytes() {
   return bytes;
 }
 
+bool is_pinning_memory() {
+  const Frame* frame = current_operator();
+  if (frame == nullptr) return false;
+  const std::string_view name = frame->function->name();
+  // pin_memory is the only flag that these take.
+  const auto is_set = [](const c10::IValue& value) { return value.isBool() && value.toBool(); };
+  return name == "aten::_pin_memory" ||
+         (name.starts_with("aten::empty") && std::ranges::any_of(frame->arguments, is_set));
+}
+
 const char* collective_name() {
   for (const Frame& frame : frames) {
     const char* name = frame.function->name();
@@ -181,7 +191,7 @@ void override_sized_by_values() {
 extern "C" void gpupath_observer_start() {
   using namespace observer;
   static constexpr GpupathObserver kObserver{launched, real_copy_limit_bytes, cudnn_workspace_bytes,
-                                             collective_name};
+                                             is_pinning_memory, collective_name};
   gpupath_observe(&kObserver);
   override_sized_by_values();
   at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)

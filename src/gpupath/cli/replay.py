@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpupath.cli.output import HtmlFlag, JsonFlag
-from gpupath.cli.run_output import TimelineFlag, check_outputs, finish_run
+from gpupath.cli.run_output import TimelineFlag, begin_run, finish_run
 
 
 def replay(
@@ -18,5 +18,5 @@ def replay(
     """Report on a recorded run again. Needs neither PyTorch nor the script."""
     from gpupath.engine.replay import replay_file
 
-    check_outputs(json, html, timeline)
+    begin_run(json, html, timeline)
     finish_run(replay_file(recording), json, html, timeline)

@@ -1,5 +1,6 @@
 """The outputs and exit status that `sim` and `replay` share."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +20,9 @@ TimelineFlag = Annotated[
 ]
 
 
-def check_outputs(json: Path | None, *others: Path | None) -> None:
+def begin_run(json: Path | None, *others: Path | None) -> None:
+    """Check that the outputs can be written."""
+    gc.disable()  # A run makes millions of objects, and keeps them to its end.
     for path in (None if json == STDOUT else json, *others):
         if path is not None:
             check_writable(path)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag
-from gpupath.cli.run_output import TimelineFlag, check_outputs, finish_run
+from gpupath.cli.run_output import TimelineFlag, begin_run, finish_run
 from gpupath.errors import InputError
 from gpupath.report.progress import ProgressLine
 from gpupath.units import parse_bytes
@@ -50,7 +50,7 @@ def sim(
     from gpupath.sim.options import Options
     from gpupath.sim.run import run_script
 
-    check_outputs(json, html, timeline, record)
+    begin_run(json, html, timeline, record)
     options = Options(
         cluster=cluster,
         gpus=gpus,

@@ -114,6 +114,26 @@ class SyncDevice(_Event, tag="sync_device"):
     pass
 
 
+# The host passes values to another live rank, or waits for them.
+
+
+class _Payload(_Event):
+    """The values of a small collective, on their way from one live member to another."""
+
+    communicator: int
+    source: int
+    destination: int
+    number: int
+
+
+class Offer(_Payload, tag="offer"):
+    hex: str = ""  # Not recorded.
+
+
+class Fetch(_Payload, tag="fetch"):
+    pass
+
+
 # Remarks, which take no time.
 
 
@@ -172,7 +192,7 @@ class Notice(_Event, tag="notice"):
     text: str
 
 
-# What only a live rank needs, and so is not recorded.
+# Questions from a live rank. They move no clock, so are not recorded.
 
 
 class Query(_Event, tag="query"):
@@ -185,26 +205,9 @@ class Clock(_Event, tag="clock"):
     pass
 
 
-class _Payload(_Event):
-    """The values of a small collective, on their way from one live member to another."""
-
-    communicator: int
-    source: int
-    destination: int
-    number: int
-
-
-class Offer(_Payload, tag="offer"):
-    hex: str
-
-
-class Fetch(_Payload, tag="fetch"):
-    pass
-
-
 Command = Kernel | Copy | Memset | Collective | Exchange | Record | Wait | StepEnd
 Sync = SyncStream | SyncEvent | SyncDevice
 MemoryRemark = Allocate | Free | Tag | Updating | Reserved | PeakAllocated | Held | OutOfMemory
 Remark = MemoryRemark | Refused | Notice
-Event = HostWork | Operator | Group | Communicator | Command | Sync | Remark
-Question = Query | Clock | Offer | Fetch
+Event = HostWork | Operator | Group | Communicator | Command | Sync | Offer | Fetch | Remark
+Question = Query | Clock

@@ -20,6 +20,7 @@ class Compute:
     name: str
     cost: Cost
     recomputed: bool = False
+    stretches: dict[int, float] = field(default_factory=dict)  # By the SMs that others hold.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +76,7 @@ class VirtualGpu:
         agenda: Agenda,
         fabric: Fabric,
         progressed: Action,
-        log: Callable[[Operation], None] | None,
+        log: Callable[[Operation], None],
     ) -> None:
         self.queued = 0
         self.launched = 0  # The queued work that is more than a marker.
@@ -89,7 +90,7 @@ class VirtualGpu:
         self._streams: dict[int, _Stream] = {}
         self._awaiting: dict[int, list[_Stream]] = defaultdict(list)
         self._held_sms = 0
-        self._cores = SharedResource[Cost](agenda, self._compute_stretches)
+        self._cores = SharedResource[Compute](agenda, self._compute_stretches)
         self._host_links = {
             direction: SharedResource[HostCopy](agenda, lambda copies: [len(copies)] * len(copies))
             for direction in ("to_device", "to_host")
@@ -106,12 +107,15 @@ class VirtualGpu:
             stream.is_busy = True
             self._agenda.at(earliest_ns, partial(self._run, stream))
 
-    def _compute_stretches(self, costs: list[Cost]) -> list[float]:
-        crowding = max(1.0, sum(cost.occupancy for cost in costs))
-        if not self._held_sms:
-            return [crowding] * len(costs)
-        free_share = max(_LEAST_FREE_SM_SHARE, 1 - self._held_sms / self._sms)
-        return [crowding * cost.stretch(free_share) for cost in costs]
+    def _compute_stretches(self, kernels: list[Compute]) -> list[float]:
+        held = self._held_sms
+        occupancy = 0.0
+        for kernel in kernels:
+            occupancy += kernel.cost.occupancy
+            if held not in kernel.stretches:
+                free_share = max(_LEAST_FREE_SM_SHARE, 1 - held / self._sms)
+                kernel.stretches[held] = kernel.cost.stretch(free_share)
+        return [max(1.0, occupancy) * kernel.stretches[held] for kernel in kernels]
 
     def _hold_sms(self, sms: int) -> None:
         self._held_sms += sms
@@ -150,14 +154,12 @@ class VirtualGpu:
             return
         done = partial(self._finish, stream, work, self._agenda.now_ns)
         if isinstance(work, Compute):
-            self._cores.start(work.cost, to_ns(work.cost.seconds), done)
+            self._cores.start(work, to_ns(work.cost.seconds), done)
         else:
             self._host_links[work.direction].start(work, to_ns(work.seconds), done)
 
     def _finish(self, stream: _Stream, work: Compute | HostCopy, start_ns: int) -> None:
-        if self._log:
-            span = (self._rank, stream.id, start_ns, self._agenda.now_ns)
-            self._log(_describe(span, work))
+        self._log(_describe((self._rank, stream.id, start_ns, self._agenda.now_ns), work))
         self._retire(stream)
         self._run(stream)
 
@@ -190,8 +192,6 @@ class VirtualGpu:
     def _log_transfer(
         self, stream: _Stream, part: Part, completion: Completion, arrived_ns: int
     ) -> None:
-        if not self._log:
-            return
         transfer, start_ns = completion.transfer, completion.start_ns
         if start_ns > arrived_ns:
             name = f"waiting to start {transfer.op}"

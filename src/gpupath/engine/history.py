@@ -1,4 +1,4 @@
-"""What happened to a cohort, with times. Kept only when there is to be a report."""
+"""What happened to a cohort, with times."""
 
 import itertools
 from collections import defaultdict, deque

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import Any, get_args
 
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
@@ -49,16 +50,15 @@ class Host:
         cluster: Cluster,
         agenda: Agenda,
         fabric: Fabric,
-        history: History | None,
     ) -> None:
         self.cohort = cohort
-        self.history = history
+        self.history = History()
         self.inbox: deque[ev.Event | ev.Question] = deque()
         self.answer: Callable[[int | str], None] = lambda _: None
         self.clock_ns = 0
         self.has_ended = False
         gpu = cluster.gpu_of(cohort.rank)
-        log = history.operations.append if history else None
+        log = self.history.operations.append
         self.gpu = VirtualGpu(cohort.rank, gpu.sms, agenda, fabric, self._check_wait, log)
         self._cohort_of = cohort_of
         self._agenda = agenda
@@ -70,6 +70,17 @@ class Host:
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
         self._wait: tuple[Callable[[], bool], Callable[[], None]] | None = None
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            ev.HostWork: self._spend,
+            **dict.fromkeys((ev.Operator, ev.Group, ev.Communicator), self._define),
+            **dict.fromkeys(get_args(ev.Command), self._issue),
+            **dict.fromkeys(get_args(ev.Sync), self._synchronize),
+            **dict.fromkeys(get_args(ev.Remark), self._remark),
+            ev.Offer: self._offer,
+            ev.Fetch: self._fetch,
+            ev.Query: self._query,
+            ev.Clock: lambda _: self.answer(self.clock_ns),
+        }
 
     @property
     def is_waiting(self) -> bool:
@@ -84,18 +95,7 @@ class Host:
         """Go on until the inbox is empty or something must be waited for."""
         while self.inbox and not self._wait:
             event = self.inbox.popleft()
-            if isinstance(event, ev.HostWork):
-                self._spend(event)
-            elif isinstance(event, ev.Command):
-                self._issue(event)
-            elif isinstance(event, ev.Remark):
-                self._remark(event)
-            elif isinstance(event, ev.Sync):
-                self._synchronize(event)
-            elif isinstance(event, ev.Question):
-                self._ask(event)
-            else:
-                self._define(event)
+            self._handlers[type(event)](event)
 
     def _spend(self, work: ev.HostWork) -> None:
         self.clock_ns += (
@@ -105,20 +105,19 @@ class Host:
             + work.calls * DRIVER_CALL_NS
             + work.waited_ns
         )
-        if self.history and work.waited_ns >= _LEAST_SLEEP_NS:
+        if work.waited_ns >= _LEAST_SLEEP_NS:
             span = (self.cohort.rank, HOST_STREAM, self.clock_ns - work.waited_ns, self.clock_ns)
             self.history.operations.append(Operation(*span, Activity.IDLE, "sleep"))
 
     def _remark(self, remark: ev.Remark | ev.StepEnd) -> None:
-        if self.history:
-            self.history.note(remark, self.clock_ns)
+        self.history.note(remark, self.clock_ns)
 
     def _define(self, event: ev.Operator | ev.Group | ev.Communicator) -> None:
         match event:
             case ev.Operator(op):
                 cost = self._costs.price(op)
                 self._operators.append((Compute(op.name, cost), Compute(op.name, cost, True)))
-                if cost.flops and self.history and self.history.setup_remarks is None:
+                if cost.flops and self.history.setup_remarks is None:
                     self.history.setup_remarks = len(self.history.remarks)
             case ev.Group(ranks):
                 if self._cohort_of[ranks[0]] is self.cohort and not self._fabric.live_among(ranks):
@@ -129,7 +128,7 @@ class Host:
     def _issue(self, command: ev.Command) -> None:
         work = self._work_for(command)
         self._enqueue(command.stream, work)
-        if self.history and isinstance(work, Compute):
+        if isinstance(work, Compute):
             self.history.note_kernel(command.stream)
         if self.gpu.launched >= QUEUE_DEPTH:
             self._wait_until(lambda: self.gpu.launched < QUEUE_DEPTH, self._catch_up)
@@ -197,20 +196,9 @@ class Host:
         )
         self._wait_until(lambda: marker in self.gpu.marker_ns, wake)
 
-    def _ask(self, question: ev.Question) -> None:
-        match question:
-            case ev.Clock():
-                self.answer(self.clock_ns)
-            case ev.Query():
-                self._query(question.marker)
-            case ev.Offer():
-                self._offer(question)
-            case ev.Fetch():
-                self._fetch(question)
-
-    def _query(self, marker: int) -> None:
+    def _query(self, query: ev.Query) -> None:
         def answer() -> None:
-            completed_ns = self.gpu.marker_ns.get(marker, -1)
+            completed_ns = self.gpu.marker_ns.get(query.marker, -1)
             self.answer(completed_ns if completed_ns <= self.clock_ns else -1)
 
         # All that happens up to the host's present must have happened.

@@ -8,11 +8,10 @@ import math
 from collections.abc import Sequence
 
 from gpupath.cluster import Cluster
-from gpupath.collectives import Collectives
+from gpupath.collectives import Collectives, NcclSettings
 from gpupath.engine.clock import Agenda
 from gpupath.engine.cohorts import form_cohorts
 from gpupath.engine.fabric import Fabric, Meeting
-from gpupath.engine.history import History
 from gpupath.engine.host import Host
 from gpupath.units import format_bytes, format_ranks
 
@@ -20,28 +19,22 @@ from gpupath.units import format_bytes, format_ranks
 class Engine:
     """Put events in the inboxes of `hosts`, then call `advance`."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        collectives: Collectives,
-        live_ranks: Sequence[int],
-        *,
-        keep_history: bool,
-    ) -> None:
+    def __init__(self, cluster: Cluster, settings: NcclSettings, live_ranks: Sequence[int]) -> None:
+        self.cluster = cluster
+        self.collectives = Collectives(cluster, settings)
         self._agenda = Agenda()
-        self._fabric = Fabric(self._agenda, collectives, tuple(live_ranks))
+        self._fabric = Fabric(self._agenda, self.collectives, tuple(live_ranks))
         cohort_of = form_cohorts(cluster, live_ranks)
         self.hosts = {
-            rank: Host(
-                cohort_of[rank],
-                cohort_of,
-                cluster,
-                self._agenda,
-                self._fabric,
-                History() if keep_history else None,
-            )
+            rank: Host(cohort_of[rank], cohort_of, cluster, self._agenda, self._fabric)
             for rank in sorted(live_ranks)
         }
+
+    def finish(self) -> None:
+        """Run to the end, as no more events will come."""
+        for host in self.hosts.values():
+            host.has_ended = True
+        self.advance()
 
     def advance(self) -> None:
         """Go as far as the events so far allow."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from gpupath.collectives import Collectives
 from gpupath.engine import events as ev
 from gpupath.engine.timing import Engine
 
@@ -39,10 +38,9 @@ class Speaker:
 
 
 class Conversation:
-    def __init__(self, engine: Engine, collectives: Collectives, steps: int | None) -> None:
+    def __init__(self, engine: Engine, steps: int | None) -> None:
         self.engine = engine
         self.speakers: dict[int, Speaker] = {}
-        self._collectives = collectives
         self._steps = steps
 
     def add(self, rank: int, send: Callable[[bytes], None]) -> None:
@@ -79,7 +77,8 @@ class Conversation:
     def _keep(self, speaker: Speaker, message: ev.Event | ev.Question) -> None:
         if isinstance(message, ev.Question):
             return
-        speaker.events.append(message)
+        is_offer = isinstance(message, ev.Offer)
+        speaker.events.append(msgspec.structs.replace(message, hex="") if is_offer else message)
         if isinstance(message, ev.StepEnd):
             speaker.updates += 1
         elif isinstance(message, ev.Communicator):
@@ -91,7 +90,7 @@ class Conversation:
             for member, rank in enumerate(made.ranks)
             if rank in self.speakers and rank != speaker.rank
         ]
-        held_bytes = self._collectives.communicator_bytes(made.ranks)
+        held_bytes = self.engine.collectives.communicator_bytes(made.ranks)
         speaker.answer(" ".join(map(str, [held_bytes, *live_peers])))
 
     def _has_done_enough(self, speaker: Speaker) -> bool:

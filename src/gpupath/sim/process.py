@@ -12,7 +12,7 @@ from gpupath.sim import host_memory
 from gpupath.sim.isolation import Isolation
 from gpupath.sim.launch import Launch
 
-_WATCH_INTERVAL_S = 0.05
+_WATCH_INTERVAL_S = 0.1
 _EXIT_TIMEOUT_S = 30
 
 

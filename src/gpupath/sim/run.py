@@ -1,21 +1,20 @@
 """Runs a script on the virtual GPU and times what it recorded."""
 
 import contextlib
+import importlib
 import os
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from gpupath.cluster import Cluster, load_cluster
-from gpupath.collectives import Collectives, NcclSettings
+from gpupath.collectives import NcclSettings
 from gpupath.engine.cohorts import first_of_each_kind
-from gpupath.engine.prediction import Run
 from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_recording
-from gpupath.engine.replay import replay_recording
 from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
 from gpupath.sim import host_memory
@@ -29,6 +28,9 @@ from gpupath.sim.supervisor import Limits, Listener, Supervisor
 from gpupath.units import format_names
 from gpupath.vgpu.build import build_for, cache_folder
 from gpupath.vgpu.interpreter import inspect_interpreter
+
+if TYPE_CHECKING:
+    from gpupath.engine.prediction import Run
 
 MAX_LIVE_RANKS = 64
 
@@ -54,16 +56,15 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
     )
 
 
-def run_script(words: Sequence[str], options: Options, listener: Listener) -> Run:
+def run_script(words: Sequence[str], options: Options, listener: Listener) -> "Run":
     launch = prepare(words, options, listener)
     cluster = launch.cluster
     nccl_environment = {
         name: value for name, value in launch.base_environment.items() if name.startswith("NCCL_")
     }
-    collectives = Collectives(cluster, NcclSettings.from_environment(nccl_environment))
     live_ranks = _live_ranks(cluster, options.live)
-    engine = Engine(cluster, collectives, live_ranks, keep_history=False)
-    conversation = Conversation(engine, collectives, options.steps)
+    engine = Engine(cluster, NcclSettings.from_environment(nccl_environment), live_ranks)
+    conversation = Conversation(engine, options.steps)
     outcome = _run_ranks(launch, conversation, options, listener)
 
     notes = list(outcome.notes)
@@ -82,7 +83,9 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> Ru
     if options.record:
         save_recording(recording, options.record)
     listener.progress("writing the report")
-    return replay_recording(recording, collectives)
+    from gpupath.engine.predict import predict
+
+    return predict(recording, engine)
 
 
 def _load_cluster(command: Command, options: Options) -> Cluster:
@@ -131,6 +134,8 @@ def _run_ranks(
                 )
                 for rank in ranks
             ]
+            # Slow to load, so it is loaded while the ranks import PyTorch.
+            importlib.import_module("gpupath.engine.predict")
             limits = Limits(cap_bytes, options.timeout_s)
             supervisor = Supervisor(processes, conversation, limits, listener)
             outcome = supervisor.run()

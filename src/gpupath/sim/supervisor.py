@@ -124,8 +124,6 @@ class Supervisor:
 
     def _check_for_hang(self) -> Outcome | None:
         if self._conversation.is_deadlocked():
-            for rank in self._conversation.speakers:
-                self._conversation.hear_end(rank)
             stuck = self._conversation.engine.stuck_transfers()
             return _failure(None, "\n  ".join(["the ranks are deadlocked", *stuck]))
         if time.monotonic() - self._heard_at > self._limits.silence_s:

@@ -36,7 +36,9 @@ class Timeline:
         ]
         return cls(
             tuple(tracks),
-            pl.DataFrame(rows, _OPERATION_COLUMNS, orient="row"),
+            pl.DataFrame(rows, _OPERATION_COLUMNS, orient="row").sort(
+                "track", "start_ns", "stream", maintain_order=True
+            ),
             pl.DataFrame([tuple(row) for row in memory], _MEMORY_COLUMNS, orient="row"),
             tuple(transfers),
         )

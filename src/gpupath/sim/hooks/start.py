@@ -46,9 +46,10 @@ def start() -> None:
     is_timed = settings["socket"] is not None
 
     def hook_torch() -> None:
-        from . import groups
+        from . import groups, shortcuts
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
+        sys.meta_path.insert(0, _AfterImport(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily))
         if is_timed:
             _observe(settings["observer"])
 
