@@ -17,7 +17,7 @@ demo: build
 	@echo; echo "The same report with plots: build/demo.html"
 
 test: lint native-test
-	pytest
+	pytest -n 2 --dist loadfile
 
 test-full: test
 	pytest -m full

@@ -1,6 +1,7 @@
 """Write a stand-in tokenizer and a small random corpus, so that torchtitan 0.1.0 starts offline.
 
-torchtitan sizes the model's vocabulary from the tokenizer: 128,000 entries plus its 256 special tokens give Llama 3's.
+torchtitan sizes the model's vocabulary from the tokenizer: 128,000 entries plus its 256 special
+tokens give Llama 3's.
 """
 
 import argparse
@@ -29,12 +30,12 @@ def main():
     entries = itertools.islice(
         itertools.chain((bytes([b]) for b in range(256)), merges), args.vocab
     )
-    with open(args.out / "tokenizer.model", "w") as f:
+    with (args.out / "tokenizer.model").open("w") as f:
         for index, entry in enumerate(entries):
             f.write(f"{base64.b64encode(entry).decode()} {index}\n")
 
     rng = random.Random(0)
-    with open(args.out / "data" / "train.jsonl", "w") as f:
+    with (args.out / "data" / "train.jsonl").open("w") as f:
         for _ in range(args.documents):
             words = (
                 "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9)))

@@ -86,6 +86,7 @@ Stream* new_stream() {
 
 }  // namespace
 
+// NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): it misreads doctest's strings.
 TEST_CASE("allocations never overlap, and fail exactly when the GPU is full") {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the same case every time.
   std::vector<std::pair<char*, size_t>> blocks;
@@ -210,6 +211,8 @@ TEST_CASE("collectives mix a live member's values with copies for the absent one
   ncclCommDestroy(communicator);
   CHECK(free_bytes() == kCapacityBytes);
 }
+
+// NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
 
 }  // namespace vgpu
 

@@ -211,6 +211,17 @@ def test_a_rank_that_outgrows_the_cap_is_stopped(sim):
     assert "more than 256.00 MiB" in run.result["error"]
 
 
+def test_a_limit_on_address_space_is_not_taken_for_a_full_gpu(sim):
+    source = """
+        import resource, torch
+        resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))
+        torch.empty(2**36, dtype=torch.uint8, device="cuda")
+    """
+    run = sim("train.py", source=source)
+    assert run.status == 1
+    assert "ulimit -v" in run.output
+
+
 def test_a_silent_script_is_given_up_on(sim):
     run = sim("--timeout", 1, "train.py", source="import threading\nthreading.Event().wait()")
     assert run.status == 1
@@ -228,7 +239,12 @@ def processes_with(word):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_nothing_behind(tmp_path, how):
+def test_an_interrupt_leaves_nothing_behind(sim, tmp_path, monkeypatch, how):
+    sim("train.py", source="pass")  # Builds the observer, which a cache of our own then borrows.
+    (cache := tmp_path / "gpupath").mkdir()
+    for built in Path(os.environ["XDG_CACHE_HOME"]).glob("gpupath/torch-*"):
+        (cache / built.name).symlink_to(built)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = tmp_path / "train.py"
     script.write_text("import os, time\nif os.fork(): print('ready')\ntime.sleep(100)")
     command = [Path(sys.executable).with_name("gpupath"), "sim", script]
@@ -240,7 +256,7 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, how):
     deadline = time.monotonic() + 10
     while processes_with(str(script)):
         assert time.monotonic() < deadline, "waited 10 s for the script's processes to end"
-    assert list(Path(os.environ["XDG_CACHE_HOME"]).glob("gpupath/run-*")) == []
+    assert list(cache.glob("run-*")) == []
 
 
 @pytest.mark.parametrize(

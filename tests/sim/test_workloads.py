@@ -98,6 +98,15 @@ def test_one_live_rank_stands_for_all(sim, examples, script, flags):
     assert len(own_times_s(one)) == len(one.result["step_times_s"]) == 3
 
 
+def test_the_slower_kind_of_gpu_sets_the_pace_and_the_smaller_the_headroom(sim, examples):
+    cluster = examples / "clusters" / "mixed.toml"
+    result = sim("--cluster", cluster, "--steps", 2, examples / "ddp_resnet_like.py").result
+    assert result["gpus"] == {"h200-sxm-141gb": 32, "a100-sxm-80gb": 16}
+    assert result["live_ranks"] == [0, 32]
+    assert result["memory"]["rank"] == 32
+    assert result["breakdown"]["idle_s"] > 0.3 * result["step_time_s"]
+
+
 def test_expandable_segments_through_the_python_api(examples, capsys):
     script = str(examples / "fsdp_llama.py")
     line = ["PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", script, "--tp", "2"]

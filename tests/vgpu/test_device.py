@@ -52,7 +52,7 @@ def test_events_and_timers_agree_in_simulated_time(run):
 
 
 def test_clocks_count_sleep_but_not_this_machines_work(run):
-    assert run.printed("clocks") == [pytest.approx([0.25] * 3, abs=1e-4)]
+    assert run.printed("clocks") == [pytest.approx([0.25] * 4, abs=1e-4)]
 
 
 def test_a_block_is_reused_only_when_its_stream_is_done(run):
@@ -81,6 +81,12 @@ def test_a_call_that_is_not_emulated_is_named(run):
     assert "NOT_SUPPORTED" in run.printed("refusal")[0]
     [warning] = [line for line in run.result["warnings"] if "refused" in line]
     assert warning.endswith(": cufftCreate.")
+
+
+def test_what_is_not_simulated_is_told(run):
+    warnings = " ".join(run.result["warnings"])
+    assert "Gloo groups are not simulated" in warnings
+    assert "NCCL_ALGO=Tree was not obeyed" in warnings
 
 
 def test_peaks_are_pytorchs_own(run):

@@ -196,6 +196,14 @@ VGPU_API Status cuCtxSetCurrent(Context* context) {
   return CUDA_SUCCESS;
 }
 
+// Stack and printf sizes. Programs read a limit only to raise it.
+VGPU_API Status cuCtxGetLimit(size_t* value, int /*limit*/) {
+  *value = 0;
+  return CUDA_SUCCESS;
+}
+
+VGPU_HARMLESS(cuCtxSetLimit)
+
 VGPU_API Status cuCtxGetDevice(int* device) {
   *device = current_device();
   return CUDA_SUCCESS;

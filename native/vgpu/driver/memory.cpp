@@ -3,7 +3,9 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <map>
 #include <ranges>
 
@@ -45,11 +47,18 @@ bool contains(const Ranges& ranges, const void* pointer) {
   return address_of(pointer) < start + bytes;
 }
 
+// A refusal here is this machine's, and must not look like a full GPU.
+void map_or_exit(void* pointer, size_t bytes, int protection, int flags) {
+  if (mmap(pointer, bytes, protection, kUncommitted | flags, -1, 0) != MAP_FAILED) return;
+  std::perror(
+      "gpupath: GPU memory is address space that is never touched, and this machine refuses it. "
+      "Lift `ulimit -v`, `ulimit -d` or strict overcommit, and use --host-memory as the cap. mmap");
+  _exit(1);
+}
+
 // Replace the pages of a reserved range with untouched ones.
 Status remap(void* pointer, size_t bytes, int protection) {
-  if (mmap(pointer, bytes, protection, kUncommitted | MAP_FIXED, -1, 0) == MAP_FAILED) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
-  }
+  map_or_exit(pointer, bytes, protection, MAP_FIXED);
   madvise(pointer, bytes, MADV_NOHUGEPAGE);  // Or touching one scalar would commit 2 MiB.
   return CUDA_SUCCESS;
 }
@@ -61,9 +70,8 @@ Status reserve(void** pointer, size_t bytes) {
     end = start;
   }
   if (bytes > end - kBottom) return CUDA_ERROR_OUT_OF_MEMORY;
-  void* wanted = reinterpret_cast<void*>(end - bytes);  // NOLINT(performance-no-int-to-ptr)
-  *pointer = mmap(wanted, bytes, PROT_NONE, kUncommitted | MAP_FIXED_NOREPLACE, -1, 0);
-  if (*pointer == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
+  *pointer = reinterpret_cast<void*>(end - bytes);  // NOLINT(performance-no-int-to-ptr)
+  map_or_exit(*pointer, bytes, PROT_NONE, MAP_FIXED_NOREPLACE);
   memory().device[address_of(*pointer)] = bytes;
   return CUDA_SUCCESS;
 }

@@ -5,8 +5,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
 
-#include <deque>
 #include <ranges>
+#include <vector>
 
 #include "allocations.h"
 #include "describe.h"
@@ -15,7 +15,7 @@
 namespace observer {
 namespace {
 
-thread_local std::deque<Frame> frames;
+thread_local std::vector<Frame> frames;
 thread_local int backward_depth = 0;
 
 AllocationTracker allocations;
@@ -174,7 +174,7 @@ void override_sized_by_values() {
     void process(const c10::Warning& /*overriding*/) override {}
   } silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  auto* library =
+  static auto* library =
       new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   for (const char* name : {"nonzero", "_unique", "_unique2", "unique_dim", "unique_consecutive",
                            "unique_dim_consecutive"}) {

@@ -97,8 +97,8 @@ void reduce_as(const std::vector<const char*>& inputs, const Call& call) {
       } else if (call.reduction == ncclMax || call.reduction == ncclMin) {
         result = call.reduction == ncclMax ? std::max(result, value) : std::min(result, value);
       } else {
-        const auto a = static_cast<Wide>(result);
-        const auto b = static_cast<Wide>(value);
+        const auto a = static_cast<Wide>(+result);
+        const auto b = static_cast<Wide>(+value);
         result = static_cast<Number>(call.reduction == ncclProd ? a * b : a + b);
       }
     }

@@ -138,8 +138,10 @@ def _doubts(cluster: Cluster, timeline: Timeline, traffic: Traffic) -> Iterator[
     gpus = (cluster.gpu_of(track.rank) for track in timeline.tracks)
     for name in sorted({gpu.name for gpu in gpus if gpu.from_data_sheet}):
         yield f"{name} is known only from its data sheet, so its costs are weakly known."
+    if cluster.world_size > 1 and not timeline.transfers and len(timeline.operations):
+        yield "The script ran no collective, so this is one GPU's work, whatever --gpus says."
     if traffic.ops:
-        yield from unmeasured_parts(cluster)
+        yield from (f"Communication: {part}." for part in unmeasured_parts(cluster))
     if traffic.unlisted:
         yield f"`pairs` leaves out {format_names(traffic.unlisted)}, which has too many to list."
 

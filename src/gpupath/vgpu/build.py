@@ -97,8 +97,8 @@ def _build(interpreter: Interpreter, compiler: list[str], folder: Path) -> None:
 
     libraries = [p for p in interpreter.nvidia_files("*/lib/*") if refusals.LIBRARIES.match(p.name)]
     listing = _run("list CUDA's calls", ["nm", "-DP", "--defined-only", *libraries])
-    listing += _run("list PyTorch's calls", ["nm", "-DP", "-u", *(torch / "lib").glob("*.so")])
-    symbols = (line.partition(" ")[0].partition("@")[0] for line in listing.splitlines())
+    symbols = [line.partition(" ")[0].partition("@")[0] for line in listing.splitlines()]
+    symbols += refusals.driver_calls((cuda_headers / "cuda.h").read_text(errors="replace"))
     (folder / "refusals.cpp").write_text(refusals.refusals_source(symbols))
     _run(
         f"compile a library; {_COMPILER_MEND}",

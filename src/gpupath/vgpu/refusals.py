@@ -29,6 +29,11 @@ _CALL = re.compile(rf"({'|'.join(_NOT_SUPPORTED)})(?!File)[A-Z]\w*")
 _PURE = re.compile(r"(Error|Status)(String|Name)|Get(Version|Property)")
 
 
+def driver_calls(cuda_header: str) -> list[str]:
+    """No wheel has the driver, so its names come from its header: plain, and with a version."""
+    return re.findall(r"\bcu[A-Z]\w+(?=\()|\bcu[A-Z]\w+_v\d\b", cuda_header)
+
+
 def refusals_source(symbols: Iterable[str]) -> str:
     lines = ['extern "C" {', "void gpupath_refuse(const char* call);"]
     for name in sorted(set(symbols)):

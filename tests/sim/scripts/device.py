@@ -1,7 +1,9 @@
 """Uses the GPU in many ways, and prints what it sees as `NAME <json>`."""
 
 import json
+import os
 import time
+from datetime import datetime
 
 import torch
 import torch.distributed as dist
@@ -89,11 +91,11 @@ def events():
 
 @show
 def clocks():
-    names = ("time", "perf_counter", "monotonic")
-    before = [getattr(time, name)() for name in names]
+    readers = (time.time, time.perf_counter, time.monotonic, lambda: datetime.now().timestamp())
+    before = [read() for read in readers]
     sum(range(3_000_000))  # Real time, which no simulated clock may see.
     time.sleep(0.25)
-    return [getattr(time, name)() - began for name, began in zip(names, before, strict=True)]
+    return [read() - began for read, began in zip(readers, before, strict=True)]
 
 
 @show
@@ -135,6 +137,7 @@ def graphs():
 
 @show
 def collectives():
+    os.environ["NCCL_ALGO"] = "Tree"
     free_bytes = torch.cuda.mem_get_info()[0]
     dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
     nccl_bytes = free_bytes - torch.cuda.mem_get_info()[0]

@@ -1,5 +1,8 @@
-"""Makes the `time` module tell simulated time."""
+"""Makes `time` and `datetime` tell simulated time."""
 
+import ctypes
+import datetime
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -42,6 +45,17 @@ def _replace_clock(name: str) -> None:
     _replace(name, lambda: (origin_ns + link.clock_ns()) / _NS_PER_S)
 
 
+def _replace_now() -> None:
+    """In the class itself, since libraries in C would not accept a subclass in its place."""
+
+    def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
+        return cls.fromtimestamp(time.time(), tz)
+
+    [attributes] = gc.get_referents(vars(datetime.datetime))
+    attributes["now"] = classmethod(now)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
+
+
 def install() -> None:
     real_sleep = time.sleep
 
@@ -52,3 +66,4 @@ def install() -> None:
     _replace("sleep", sleep)
     for name in ("time", "perf_counter", "monotonic"):
         _replace_clock(name)
+    _replace_now()

@@ -3,8 +3,11 @@
 import functools
 import importlib
 import inspect
+import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
@@ -15,6 +18,8 @@ from . import link
 from .store import PrivateStore
 
 c10d: Any = dist.distributed_c10d
+
+_TUNING = re.compile(r"NCCL_(ALGO|PROTO|NVLS_ENABLE|M(IN|AX)_\w+|\w*PXN\w*)=")
 
 
 def install(rank: int, world_size: int, local_rank: int) -> None:
@@ -64,6 +69,13 @@ def _stand_in_for_gloo() -> None:
     link.emit("notice", "Gloo groups are not simulated: they take no time and move no data.")
 
 
+def _note_late_tuning() -> None:
+    at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    for setting in map("=".join, os.environ.items()):
+        if _TUNING.match(setting) and setting not in at_start:
+            link.emit("notice", f"The script's own {setting} was not obeyed; export it instead.")
+
+
 def _make_group(
     rank: int, world_size: int, make: Callable[..., Any], arguments: dict[str, Any]
 ) -> Any:
@@ -72,6 +84,7 @@ def _make_group(
     if rank not in ranks:
         return make(**arguments)
     _check_size(arguments["group_size"], len(ranks))
+    _note_late_tuning()
 
     backend = arguments["backend"]
     devices = c10d.BackendConfig(backend).get_device_backend_map()
