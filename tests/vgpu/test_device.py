@@ -41,6 +41,11 @@ def test_large_floats_pass_sanity_checks(run):
     assert run.printed("large_floats") == [[True, False, 1.0]]
 
 
+def test_experts_are_evenly_loaded_unless_the_scores_are_known(run):
+    assert run.printed("routing") == [[[1024] * 8, [[1, 2]]]]
+    assert any("evenly loaded" in line for line in run.result["warnings"])
+
+
 def test_events_and_timers_agree_in_simulated_time(run):
     [seen] = run.printed("events")
     at_peak_s = 10 * 2 * 8192**3 / 989e12

@@ -18,13 +18,13 @@ class AllocationTracker {
  public:
   using Entry = c10::cuda::CUDACachingAllocator::TraceEntry;
 
-  void note(const Entry& entry, bool is_in_operator) {
+  void note(const Entry& entry) {
     const auto bytes = static_cast<int64_t>(entry.size_);
     switch (entry.action_) {
       case Entry::ALLOC:
         device_ = entry.device_;
         has_grown_ = true;
-        return gpupath_emit(json::array("allocate", entry.addr_, bytes, is_in_operator).c_str());
+        return gpupath_emit(json::array("allocate", entry.addr_, bytes).c_str());
       case Entry::FREE_REQUESTED:
         note_peak();
         return gpupath_emit(json::array("free", entry.addr_).c_str());

@@ -47,8 +47,9 @@ inline void append_launches(std::string& out, const Frame& frame) {
 }
 
 // A kernel that no operator launched, such as one of Triton's.
-inline std::string describe_kernel(const Frame& frame) {
+inline std::string describe_kernel(const Frame& frame, std::string_view arguments = "{}") {
   std::string out = R"({"name":)" + json::fields(frame.kernels.front());
+  out.append(R"(,"arguments":)").append(arguments);
   append_launches(out, frame);
   return out + '}';
 }

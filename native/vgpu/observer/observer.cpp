@@ -17,6 +17,9 @@ namespace {
 
 thread_local std::vector<Frame> frames;
 thread_local int backward_depth = 0;
+// What the hooks know of the kernel that Triton is launching; empty at other times.
+thread_local std::string kernel_arguments;
+thread_local size_t described_depth = 0;
 
 AllocationTracker allocations;
 
@@ -91,13 +94,16 @@ std::unique_ptr<at::ObserverContext> enter_backward_node(const at::RecordFunctio
 
 void launched(void* stream, const char* kernel, const GpupathGemm* gemm) {
   Frame alone;
-  Frame& frame = current_operator() != nullptr ? frames.back() : alone;
+  const bool is_described = !kernel_arguments.empty() && frames.size() == described_depth;
+  Frame& frame = current_operator() != nullptr && !is_described ? frames.back() : alone;
   frame.stream = stream;
   frame.kernels.push_back(kernel);
   if (gemm != nullptr) frame.gemms.push_back(*gemm);
   if (&frame != &alone) return;
   const bool is_recomputed = !frames.empty() && frames.back().is_recomputed;
-  gpupath_submit_operator(stream, describe_kernel(alone).c_str(), is_recomputed);
+  gpupath_submit_operator(stream,
+                          describe_kernel(alone, is_described ? kernel_arguments : "{}").c_str(),
+                          is_recomputed);
 }
 
 size_t real_copy_limit_bytes() {
@@ -205,9 +211,14 @@ extern "C" void gpupath_observer_start() {
 
 // Call once CUDA is initialised.
 extern "C" void gpupath_observer_track_allocations() {
-  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const auto& entry) {
-    observer::allocations.note(entry, observer::current_operator() != nullptr);
-  });
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker(
+      [](const auto& entry) { observer::allocations.note(entry); });
+}
+
+// `arguments` is a JSON object for this thread's next launches, or null to end that.
+extern "C" void gpupath_observer_describe_kernels(const char* arguments) {
+  observer::kernel_arguments = arguments != nullptr ? arguments : "";
+  observer::described_depth = observer::frames.size();
 }
 
 extern "C" void gpupath_observer_finish() { observer::allocations.note_peak(); }

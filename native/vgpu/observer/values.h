@@ -4,10 +4,12 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/ones.h>
 
 #include <cmath>
+#include <mutex>
 #include <string_view>
 
 #include "frame.h"
@@ -131,8 +133,34 @@ inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) 
   }
 }
 
+// A router's scores come from a product, so are unknown or all 1. Their ties would send every
+// token to the same experts.
+inline bool routes_tokens(const Frame& frame, const c10::FunctionSchema& schema) {
+  if (schema.name() != "aten::topk") return false;
+  const at::Tensor& scores = frame.arguments[0].toTensor();
+  if (!scores.is_floating_point() || scores.dim() < 2 || scores.numel() == 0) return false;
+  if (c10::maybe_wrap_dim(frame.arguments[2].toInt(), scores.dim()) != scores.dim() - 1)
+    return false;
+  if (!is_small(frame.function->outputs()[1].toTensor())) return false;
+  return !is_small(scores) || on_cpu(scores).min().equal(on_cpu(scores).max());
+}
+
+inline void route_in_turn(const Frame& frame) {
+  const at::Tensor chosen = on_cpu(frame.function->outputs()[1].toTensor());
+  const int64_t experts = frame.arguments[0].toTensor().size(-1);
+  chosen.copy_(at::arange(chosen.numel()).remainder_(experts).view(chosen.sizes()));
+  static std::once_flag told;
+  std::call_once(told, gpupath_emit,
+                 R"(["notice","topk picks each index in turn, so any experts are evenly loaded, )"
+                 R"(which is the best case."])");
+}
+
 inline void give_values(const Frame& frame, const c10::OperatorHandle& op) {
   const Unobserved unobserved;
+  if (routes_tokens(frame, op.schema())) {
+    fill_results(frame, op.schema());
+    return route_in_turn(frame);
+  }
   if (!is_worth_running(frame, op)) return fill_results(frame, op.schema());
   try {
     run_on_cpu(frame, op);

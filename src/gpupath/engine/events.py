@@ -142,7 +142,6 @@ class Allocate(_Event, tag="allocate"):
 
     address: int
     size_bytes: Count
-    in_operator: bool
 
 
 class Free(_Event, tag="free"):

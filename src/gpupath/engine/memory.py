@@ -34,14 +34,6 @@ class MemoryHistory:
     failures: list[ev.OutOfMemory]
 
 
-def _guess(allocation: ev.Allocate, is_updating: bool, is_setting_up: bool) -> str:
-    if is_updating:
-        return "optimizer"
-    if not allocation.in_operator:
-        return "weights"  # A storage was resized, as FSDP does to hold gathered weights.
-    return "other" if is_setting_up else "activations"
-
-
 def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistory:
     live: dict[int, _Block] = {}
     held: dict[str, int] = {}
@@ -53,7 +45,7 @@ def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistor
         match remark:
             case ev.Allocate():
                 is_setting_up = index < (history.setup_remarks or 0)
-                guess = _guess(remark, updating > 0, is_setting_up)
+                guess = "optimizer" if updating else "other" if is_setting_up else "activations"
                 live[remark.address] = _Block(remark.size_bytes, guess, steps)
                 changes.append((time_ns, live[remark.address], remark.size_bytes))
             case ev.Free() if block := live.pop(remark.address, None):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpupath.errors import InputError
 
-_OLDEST_TORCH = (2, 9)
+_OLDEST_TORCH = (2, 11)
 _CUDA_MAJOR = "13"
 _TIMEOUT_S = 60
 _MEND = "install the stock CUDA 13 build (pip install torch), or name another Python with --python"

@@ -70,6 +70,13 @@ def large_floats():
 
 
 @show
+def routing():
+    scores = torch.empty(4096, 64, device="cuda") @ torch.empty(64, 8, device="cuda")
+    known = torch.tensor([[1.0, 3.0, 2.0]], device="cuda")
+    return [scores.topk(2).indices.flatten().bincount().tolist(), known.topk(2).indices.tolist()]
+
+
+@show
 def events():
     matrix = large_matrix()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -6,6 +6,7 @@ from gpupath.engine.costs import (
     convolution,
     elementwise,
     gemm,
+    generated,
     indexing,
     lists,
     normalisation,
@@ -88,6 +89,8 @@ class KernelCosts:
 def _rule_for(op: Op) -> Rule:
     if op.gemms:
         return gemm.library_gemms
+    if generated.is_generated(op):
+        return generated.generated
     if rule := RULES_BY_OPERATOR.get(short_name(op)):
         return rule
     # A generic kernel's size is known only from its operator's tensors.

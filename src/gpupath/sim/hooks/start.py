@@ -40,6 +40,13 @@ class _AfterImport:
         return spec
 
 
+def _after_import(name: str, then: Callable[[], None]) -> None:
+    if name in sys.modules:
+        then()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, then))
+
+
 def start() -> None:
     """With no socket in its settings the rank is neither observed nor timed."""
     settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
@@ -49,20 +56,20 @@ def start() -> None:
         from . import groups, shortcuts
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
-        sys.meta_path.insert(0, _AfterImport(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily))
+        _after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
         if is_timed:
             _observe(settings["observer"])
 
     if is_timed:
         link.attach(settings["socket"])
         clocks.install()
-    sys.meta_path.insert(0, _AfterImport("torch", hook_torch))
+    _after_import("torch", hook_torch)
 
 
 def _observe(library: str) -> None:
     import torch
 
-    from . import steps
+    from . import compiled, steps, tags
 
     observer = ctypes.CDLL(library)
     observer.gpupath_observer_start()
@@ -74,3 +81,7 @@ def _observe(library: str) -> None:
 
     atexit.register(finish)
     steps.install(finish)
+    tags.install()
+    describe = observer.gpupath_observer_describe_kernels
+    _after_import(compiled.INDUCTOR_MODULE, lambda: compiled.hook_inductor(describe))
+    _after_import(compiled.TRITON_MODULE, lambda: compiled.hook_triton(describe))
