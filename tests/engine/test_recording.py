@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,14 @@ def test_replay_gives_the_same_report_without_torch(llama, tmp_path):
     assert report in llama.output
     assert page.read_bytes() == (llama.folder / "run.html").read_bytes()
     assert trace.read_bytes() == (llama.folder / "run.json").read_bytes()
+
+
+def test_a_stored_recording_of_version_1_opens():
+    prediction = gpupath.replay(Path(__file__).parent / "recordings" / "version-1.rec")
+    assert (prediction.status, prediction.world_size) == ("ok", 16)
+    assert prediction.peak_reserved_bytes == 434110464
+    assert prediction.ops["reduce_scatter"].count == 52
+    assert len(prediction.step_times_s) == 1
 
 
 def edited(content, change):

@@ -95,6 +95,96 @@ def test_two_optimizers_make_one_step_and_an_endless_script_is_stopped(sim):
     assert 0.01 < run.result["step_time_s"] < 0.011
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        "for weight in model.parameters(): weight.data -= weight.grad",
+        "outer.step()",
+        "outer.step(); [other.step() for _ in range(5)]",
+    ],
+    ids=["by hand", "nested", "with a critic"],
+)
+def test_each_iteration_is_one_step_however_it_updates(sim, update):
+    source = f"""
+        import time, torch
+        class Subclass(torch.optim.SGD):
+            def step(self):
+                super().step()
+        model = torch.nn.Linear(64, 64).cuda()
+        if {"step" in update}:
+            outer, other = Subclass(model.parameters()), torch.optim.SGD(model.parameters())
+        while True:
+            time.sleep(0.1)
+            model(torch.ones(8, 64, device="cuda")).sum().backward()
+            {update}
+    """
+    result = sim("--steps", 3, "train.py", source=source).result
+    assert result["step_times_s"] == pytest.approx([0.1] * 3, rel=0.02)
+    assert result["memory"]["by_kind_bytes"]["weights"] == 4 * 65 * 64
+
+
+def test_a_prefetcher_costs_the_host_nothing_and_uneven_steps_are_told(sim):
+    source = (
+        TRAIN
+        + """
+    import queue, threading, time
+    batches = queue.Queue()
+    def load():
+        for _ in range(6):
+            batches.put(torch.ones(8, 64).cuda())
+            time.sleep(0.05)
+    threading.Thread(target=load).start()
+    for number in range(6):
+        batches.get()
+        time.sleep(0.1 if number == 4 else 0.01)
+        step()
+    """
+    )
+    result = sim("train.py", source=source).result
+    assert result["step_time_s"] == pytest.approx(0.01, rel=0.05)
+    warnings = " ".join(result["warnings"])
+    assert "A background thread" in warnings
+    assert "The steps differ" in warnings
+
+
+def test_a_backward_that_builds_a_graph_is_useful_work(sim):
+    source = (
+        TRAIN
+        + """
+    x = torch.ones(4096, 64, device="cuda", requires_grad=True)
+    for _ in range(3):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        optimizer.step()
+    """
+    )
+    result = sim("train.py", source=source).result
+    flops = result["mfu"] * result["step_time_s"] * 989e12
+    assert flops == pytest.approx(2 * 2 * 4096 * 64 * 64)
+
+
+def test_a_sharded_checkpoint_saves_and_loads(sim):
+    source = (
+        DISTRIBUTED
+        + """
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.fsdp import fully_shard
+    model = fully_shard(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda())
+    dcp.save(model.state_dict(), checkpoint_id="saved")
+    dcp.load(model.state_dict(), checkpoint_id="saved")
+    """
+    )
+    run = sim("train.py", source=source)
+    assert run.status == 0, run.output
+    assert not (run.folder / "saved").exists()
+
+
+def test_another_allocator_set_by_the_script_is_named(sim):
+    source = "    import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'"
+    run = sim("train.py", source=source + TRAIN)
+    assert run.status == 1
+    assert "native allocator" in run.output or "cudaDeviceGetDefaultMemPool" in run.output
+
+
 def test_a_step_inside_a_cuda_graph_counts(sim):
     source = (
         TRAIN
@@ -146,7 +236,7 @@ def test_a_caught_out_of_memory_error_is_not_blamed_for_a_later_failure(sim):
             torch.empty(2**40, device="cuda")
         except torch.OutOfMemoryError:
             pass
-        1 / 0
+        raise SystemExit("no data set")
     """
     assert sim("train.py", source=source).status == 1
 
@@ -270,6 +360,9 @@ def test_an_interrupt_leaves_nothing_behind(sim, tmp_path, monkeypatch, how):
         (["--gpuz", "8", "train.py"], "no such option: --gpuz"),
         (["--steps", "0", "train.py"], "give 1 or more"),
         (["--live", "8", "train.py"], "ranks go from 0 to 7"),
+        (["--timeout", "-1", "train.py"], "give 1 or more"),
+        (["--live", "5-1", "train.py"], "such as 1,8-11"),
+        (["."], "there is no script ."),
         (["--live", "x", "train.py"], "such as 1,8-11"),
         (["--gpus", "128", "--live", "all", "train.py"], "the limit is 64"),
         (["--python", "/no/python", "train.py"], "is not a program"),

@@ -1,5 +1,6 @@
 """The stock PyTorch wheel on the virtual GPU, through one run of a script of probes."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,20 @@ def test_large_floats_pass_sanity_checks(run):
     assert run.printed("large_floats") == [[True, False, 1.0]]
 
 
+def test_a_random_mask_picks_its_share_and_is_warned_of(run):
+    assert run.printed("masked_share") == [pytest.approx(0.15, abs=0.002)]
+    assert any("A shape comes from values" in line for line in run.result["warnings"])
+
+
+def test_infinities_that_are_meant_stay(run):
+    assert run.printed("infinities") == [[-math.inf, 1.0]]
+
+
+def test_a_logging_thread_reads_true_event_times(run):
+    [elapsed_s] = run.printed("events_from_a_thread")
+    assert elapsed_s == pytest.approx(run.printed("events")[0]["event_s"], rel=0.01)
+
+
 def test_experts_are_evenly_loaded_unless_the_scores_are_known(run):
     assert run.printed("routing") == [[[1024] * 8, [[1, 2]]]]
     assert any("evenly loaded" in line for line in run.result["warnings"])
@@ -76,6 +91,11 @@ def test_absent_ranks_mirror_the_live_one(run):
     assert seen["values"] == [24, ["a"] * 8, ["b"] * 8, [0] * 8, "gloo"]
     assert 100 * MIB < seen["nccl_bytes"] < 2 * GIB
     assert run.result["ops"]["all_to_all"] == {"count": 1, "bytes": 64}
+    assert any("Name that rank with --live" in line for line in run.result["warnings"])
+
+
+def test_groups_made_with_local_synchronization_have_siblings(run):
+    assert run.result["ops"]["reduce"] == {"count": 4, "bytes": 4 * 8}
 
 
 def test_forked_workers_and_pinned_memory_work(run):
@@ -85,7 +105,7 @@ def test_forked_workers_and_pinned_memory_work(run):
 def test_a_call_that_is_not_emulated_is_named(run):
     assert "NOT_SUPPORTED" in run.printed("refusal")[0]
     [warning] = [line for line in run.result["warnings"] if "refused" in line]
-    assert warning.endswith(": cufftCreate.")
+    assert warning.endswith(": cufftCreate. Run that operator on the CPU.")
 
 
 def test_what_is_not_simulated_is_told(run):
@@ -112,6 +132,6 @@ def test_products_keep_pytorchs_sizes_through_cublas_and_cublaslt(operators, mat
     assert ("aten::addmm", Gemm(96, 64, 32, 1, math, itemsize)) in seen
 
 
-def test_a_script_with_no_optimizer_has_no_step_time(run):
+def test_a_script_with_no_update_has_no_step_time(run):
     assert run.result["step_time_s"] is None
     assert any("no step time" in line for line in run.result["warnings"])

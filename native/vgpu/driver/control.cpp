@@ -20,6 +20,14 @@ const GpupathObserver* observer = nullptr;
 // A bystander's own view of the clock: its reads and sleeps must end its loops too.
 thread_local int64_t bystander_clock_ns = 0;
 
+void report_once(const char* tag, const char* text) {
+  const auto lock = lock_driver();
+  static auto* reported = new std::set<std::string>;
+  if (!reported->insert(text).second) return;
+  recorder().remark(json::array(tag, text));
+  recorder().flush();  // The caller may well abort.
+}
+
 }  // namespace
 
 void gpupath_attach(int socket) {
@@ -51,7 +59,8 @@ const char* gpupath_ask(const char* event) {
 
 void gpupath_submit(void* stream, const char* tag, const char* fields) {
   const auto lock = lock_driver();
-  ++recorder().work.launches;
+  if (tag != std::string_view("copy") && tag != std::string_view("memset")) start_driving_clock();
+  recorder().count_launch();
   submit(static_cast<Stream*>(stream), {.tag = tag, .fields = fields});
 }
 
@@ -68,13 +77,9 @@ bool gpupath_hold(const char* holder, int64_t bytes) {
   return false;
 }
 
-void gpupath_refuse(const char* call) {
-  const auto lock = lock_driver();
-  static auto* reported = new std::set<std::string>;
-  if (!reported->insert(call).second) return;
-  recorder().remark(json::array("refused", call));
-  recorder().settle();  // The caller may well abort.
-}
+void gpupath_notice(const char* text) { report_once("notice", text); }
+
+void gpupath_refuse(const char* call) { report_once("refused", call); }
 
 int64_t gpupath_clock_ns() {
   gpupath_sleep_ns(kClockReadNs);

@@ -64,7 +64,8 @@ VGPU_API Status cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, ui
 
 VGPU_API Status cuGraphLaunch(Graph* executable, Stream* stream) {
   const auto lock = lock_driver();
-  ++recorder().work.launches;
+  start_driving_clock();
+  recorder().count_launch();
   std::map<uint64_t, uint64_t> markers;
   for (Command command : executable->commands) {
     if (command.tag == "record") markers[command.marker] = recorder().new_marker();

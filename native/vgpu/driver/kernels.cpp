@@ -8,7 +8,6 @@
 
 #include "../control.h"
 #include "../driver_api.h"
-#include "../json.h"
 #include "device.h"
 #include "recorder.h"
 
@@ -26,11 +25,10 @@ thread_local std::optional<GpupathGemm> next_gemm;
 
 void note_device() {
   static const int first_device = current_device();
-  static bool has_warned = false;
-  if (current_device() == first_device || std::exchange(has_warned, true)) return;
-  recorder().remark(json::array("notice",
-                                "One process launches kernels on several GPUs. They were simulated "
-                                "as one GPU; start one process for each, as torchrun does."));
+  if (current_device() == first_device) return;
+  gpupath_notice(
+      "One process launches kernels on several GPUs. They were simulated as one GPU; start one "
+      "process for each, as torchrun does.");
 }
 
 Status launch(const Function* function, Stream* stream) {
@@ -43,9 +41,9 @@ Status launch(const Function* function, Stream* stream) {
                    "Give gpupath the script that each rank runs.\n");
       return CUDA_ERROR_NOT_SUPPORTED;
     }
-    start_driving_clock();
+    if (next_gemm || function->name.starts_with("cudnn")) start_driving_clock();
     note_device();
-    ++recorder().work.launches;
+    recorder().count_launch();
   }
   const std::optional<GpupathGemm> gemm = std::exchange(next_gemm, std::nullopt);
   if (const GpupathObserver* observer = gpupath_observer()) {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdlib>
 #include <new>
 
@@ -17,15 +18,24 @@ std::recursive_mutex& driver_mutex() {
   return *mutex;
 }
 
-thread_local bool is_driving = gettid() == getpid();
+bool is_main_or_autograd_thread() {
+  std::array<char, 16> name{};
+  pthread_getname_np(pthread_self(), name.data(), name.size());
+  return gettid() == getpid() || std::string_view(name.data()).starts_with("pt_autograd");
+}
+
+thread_local bool has_started_driving = false;
 
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> lock_driver() { return std::unique_lock(driver_mutex()); }
 
-bool drives_clock() { return is_driving; }
+bool drives_clock() {
+  // Asked until it holds, since a thread may call CUDA before it names itself.
+  return has_started_driving || (has_started_driving = is_main_or_autograd_thread());
+}
 
-void start_driving_clock() { is_driving = true; }
+void start_driving_clock() { has_started_driving = true; }
 
 Recorder& recorder() {
   static auto* instance = new Recorder;

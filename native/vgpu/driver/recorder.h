@@ -14,8 +14,9 @@ namespace vgpu {
 // One lock guards all of the driver's state. It stays held while the engine is asked.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_driver();
 
-// The main thread and threads that queue GPU work drive the simulated clock. The others, such as
-// NCCL's watchdog, are bystanders: they run at real-time moments, so must leave no mark.
+// The main thread, autograd's, and any that multiplies or communicates drive the simulated clock.
+// The others, such as NCCL's watchdog or a data prefetcher, are bystanders: they work beside the
+// host at real-time moments, so must cost it nothing.
 bool drives_clock();
 void start_driving_clock();
 
@@ -37,16 +38,20 @@ class Recorder {
   void emit(std::string_view event);
   // For an event that takes no time, and so need not follow the host work before it.
   void remark(std::string_view event) { channel_.send(event); }
+  void flush() { channel_.flush(); }
   std::string ask(std::string_view event);
   // The number of an operator's description, which is sent only once.
   size_t operator_id(const char* description);
 
+  void count_launch() { work.launches += drives_clock(); }
+  void count_call() { work.calls += drives_clock(); }
   int64_t clock_ns();
   // How many times there has been work, to tell whether a thread only spins.
   uint64_t activity() const;
 
   // Markers number the points in streams that events stand for.
   uint64_t new_marker() { return ++last_marker_; }
+  uint64_t last_marker() const { return last_marker_; }
   void settle();
   bool is_settled(uint64_t marker) const { return marker <= settled_marker_; }
 

@@ -27,6 +27,9 @@ constexpr int kSpinQueries = 64;
 // Well inside any NCCL timeout, which the watchdog measures in real time.
 constexpr std::chrono::seconds kBystanderPatience{10};
 
+// A bystander's wait returns at once, and it must then find the earlier events complete.
+thread_local uint64_t awaited_marker = 0;
+
 bool is_spinning() {
   static uint64_t last_activity = 0;
   static int queries = 0;
@@ -37,23 +40,39 @@ bool is_spinning() {
 }
 
 Status synchronize(const std::string& event) {
+  awaited_marker = recorder().last_marker();
   if (!drives_clock()) return CUDA_SUCCESS;
-  ++recorder().work.calls;
+  recorder().count_call();
   recorder().ask(event);
   recorder().settle();
   return CUDA_SUCCESS;
 }
 
+bool query(Event& event) {
+  event.completed_ns = std::stoll(recorder().ask(json::array("query", event.marker)));
+  return event.completed_ns >= 0;
+}
+
 bool is_complete(Event& event) {
   if (event.marker == 0 || event.completed_ns >= 0 || event.captured_in != nullptr) return true;
   if (!drives_clock()) {
-    return recorder().is_settled(event.marker) ||
+    return event.marker <= awaited_marker || recorder().is_settled(event.marker) ||
            std::chrono::steady_clock::now() - event.recorded_at > kBystanderPatience;
   }
   if (is_spinning()) synchronize(json::array("sync_event", event.marker));
-  ++recorder().work.calls;
-  event.completed_ns = std::stoll(recorder().ask(json::array("query", event.marker)));
-  return event.completed_ns >= 0;
+  recorder().count_call();
+  return query(event);
+}
+
+// A bystander may be ahead of simulated time. It cannot go on without the answer, so then the
+// host waits after all.
+int64_t completed_ns(Event& event) {
+  if (event.completed_ns >= 0 || event.captured_in != nullptr || query(event)) {
+    return event.completed_ns;
+  }
+  recorder().ask(json::array("sync_event", event.marker));
+  query(event);
+  return event.completed_ns;
 }
 
 }  // namespace
@@ -69,13 +88,19 @@ int new_stream_id() {
 }
 
 void submit(Stream* handle, Command command) {
-  start_driving_clock();
+  if (!drives_clock() && command.marker == 0) {
+    gpupath_notice(
+        "A background thread queues GPU work. Its own time is not counted, and where its work "
+        "falls depends on real time, so runs may differ a little.");
+  }
   const Stream& stream = resolve(handle);
   if (stream.capture != nullptr) {
     command.stream_id = stream.id;
     stream.capture->commands.push_back(std::move(command));
   } else if (command.marker != 0) {
     recorder().emit(json::array(command.tag, stream.id, command.marker));
+  } else if (command.fields.empty()) {
+    recorder().emit(json::array(command.tag, stream.id));
   } else {
     recorder().emit(json::array(command.tag, stream.id, json::Raw{command.fields}));
   }
@@ -135,7 +160,7 @@ VGPU_API Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned /*flags
     // Waiting for a captured event draws a stream into the capture.
     if (std::exchange(waiter.capture, graph) == nullptr) graph->capturing.push_back(&waiter);
   }
-  ++recorder().work.calls;
+  recorder().count_call();
   submit(stream, {.tag = "wait", .marker = event->marker});
   return CUDA_SUCCESS;
 }
@@ -157,7 +182,7 @@ VGPU_API Status cuEventRecord(Event* event, Stream* stream) {
     event->captured_in = &target;
     event->capture_id = target.capture->id;
   }
-  ++recorder().work.calls;
+  recorder().count_call();
   submit(stream, {.tag = "record", .marker = event->marker});
   return CUDA_SUCCESS;
 }
@@ -181,8 +206,7 @@ VGPU_API Status cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* 
   const auto lock = lock_driver();
   if (start->marker == 0 || end->marker == 0) return CUDA_ERROR_INVALID_HANDLE;
   if (!is_complete(*start) || !is_complete(*end)) return CUDA_ERROR_NOT_READY;
-  const bool is_timed = start->completed_ns >= 0 && end->completed_ns >= 0;
-  const int64_t elapsed_ns = is_timed ? end->completed_ns - start->completed_ns : 0;
+  const int64_t elapsed_ns = completed_ns(*end) - completed_ns(*start);
   *milliseconds = static_cast<float>(static_cast<double>(elapsed_ns) / 1e6);
   return CUDA_SUCCESS;
 }

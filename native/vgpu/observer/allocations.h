@@ -4,13 +4,13 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 #include "describe.h"
+#include "known.h"
 
 namespace observer {
 
 inline void tag(const at::Tensor& tensor, std::string_view use) {
   if (!is_plain(tensor) || !tensor.is_cuda()) return;
-  const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
-  gpupath_emit(json::array("tag", address, use).c_str());
+  gpupath_emit(json::array("tag", address_of(tensor), use).c_str());
 }
 
 // Called with the allocator's lock held, which also guards these members.
@@ -24,6 +24,7 @@ class AllocationTracker {
       case Entry::ALLOC:
         device_ = entry.device_;
         has_grown_ = true;
+        made_up().forget(entry.addr_);
         return gpupath_emit(json::array("allocate", entry.addr_, bytes).c_str());
       case Entry::FREE_REQUESTED:
         note_peak();

@@ -16,6 +16,7 @@ struct Frame {
   const at::RecordFunction* function = nullptr;
   bool is_operator = false;  // Otherwise it is an autograd function or a label.
   bool is_recomputed = false;
+  bool is_in_plain_backward = false;  // One that builds no graph of its own.
   std::vector<c10::IValue> arguments;
   std::vector<const char*> kernels;
   std::vector<GpupathGemm> gemms;
@@ -41,6 +42,10 @@ void for_each_tensor(const std::vector<c10::IValue>& values, const Visit& visit)
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage() &&
          !tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+inline uintptr_t address_of(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.storage().data());
 }
 
 inline bool is_written(const c10::Argument& argument) {

@@ -16,7 +16,6 @@ namespace observer {
 namespace {
 
 thread_local std::vector<Frame> frames;
-thread_local int backward_depth = 0;
 // What the hooks know of the kernel that Triton is launching; empty at other times.
 thread_local std::string kernel_arguments;
 thread_local size_t described_depth = 0;
@@ -46,20 +45,22 @@ void tag_collective_inputs(const Frame& frame) {
 
 std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   const std::string_view name = function.name();
-  // Backward runs with gradients off, so where they are on, a checkpoint is recomputing.
+  const bool is_in_plain_backward = !frames.empty() && frames.back().is_in_plain_backward;
+  // Such a backward runs with gradients off, so where they are on, a checkpoint is recomputing.
   const bool is_recomputed = (!frames.empty() && frames.back().is_recomputed) ||
-                             (backward_depth > 0 && c10::GradMode::is_enabled());
+                             (is_in_plain_backward && c10::GradMode::is_enabled());
   const bool is_outer = current_operator() == nullptr;
   Frame& frame = frames.emplace_back();
   frame.function = &function;
   frame.is_recomputed = is_recomputed;
+  frame.is_in_plain_backward = is_in_plain_backward;
   frame.is_operator = name.starts_with("aten::") || function.operator_name().has_value();
   if (frame.is_operator) {
     gpupath_count_operator(is_outer);
     frame.arguments.assign(function.inputs().begin(), function.inputs().end());
     if (name.starts_with("c10d::")) tag_collective_inputs(frame);
   } else if (is_backward_step(function)) {
-    ++backward_depth;
+    frame.is_in_plain_backward = !c10::GradMode::is_enabled();
   }
   return nullptr;
 }
@@ -70,7 +71,6 @@ void leave(const at::RecordFunction& function, at::ObserverContext* /*context*/)
   if (found == frames.rend()) return;
   const Frame frame = std::move(*found);
   frames.erase(std::next(found).base());
-  if (!frame.is_operator && is_backward_step(function)) --backward_depth;
   if (frame.kernels.empty()) return;
 
   if (!function.operator_name().has_value()) {
@@ -162,6 +162,12 @@ void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   launched(stream.stream(), "cub::DeviceSelect", nullptr);
   stream.synchronize();
+  const bool is_made_up = made_up().contains(input);
+  if (is_made_up) {
+    gpupath_notice(
+        "A shape comes from values that were not computed, as in x[mask] with a mask made from "
+        "large floats. The work and memory that follow from it may be far off.");
+  }
 
   const Unobserved unobserved;
   *(stack->end() - std::ssize(op.schema().arguments())) = on_cpu(input);
@@ -171,6 +177,7 @@ void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack
     const at::Tensor value = result->toTensor();
     const at::Tensor placed = at::empty(value.sizes(), value.options().device(input.device()));
     on_cpu(placed).copy_(value);
+    if (is_made_up) made_up().add(placed);
     *result = placed;
   }
 }

@@ -5,48 +5,26 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/ones.h>
 
-#include <cmath>
-#include <mutex>
+#include <limits>
 #include <string_view>
 
-#include "frame.h"
+#include "known.h"
 
 namespace observer {
 
-constexpr size_t kFloatLimitBytes = size_t{256} << 10;
-constexpr size_t kIntegerLimitBytes = size_t{16} << 20;
-
-// While one lives, operators are not observed and reach the CPU's kernels directly.
-class Unobserved {
-  at::DisableRecordFunctionGuard no_callbacks_;
-  c10::impl::ForceDispatchKeyGuard no_modes_{
-      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
-};
-
-inline bool holds_integers(const at::Tensor& tensor) {
-  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+// One row for a large tensor, spread over (0, 1] if it holds floats: `rand < p` then picks its
+// share, and checks for NaN pass.
+inline at::Tensor stand_in_for(const at::Tensor& tensor) {
+  const int64_t length = holds_integers(tensor) ? 1 : tensor.size(-1);
+  return at::arange(1, length + 1, at::kFloat).div_(length).to(tensor.scalar_type());
 }
 
-inline bool is_small(const at::Tensor& tensor) {
-  const size_t limit = holds_integers(tensor) ? kIntegerLimitBytes : kFloatLimitBytes;
-  return is_plain(tensor) && tensor.nbytes() <= limit;
-}
-
-inline at::Tensor on_cpu(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
-  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
-                       at::TensorOptions().dtype(tensor.scalar_type()));
-}
-
-// An argument for the CPU's kernel. A large tensor is stood in for by a single 1.
+// An argument for the CPU's kernel.
 inline c10::IValue on_cpu(const c10::IValue& value) {
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
-    return is_small(tensor) ? on_cpu(tensor) : at::ones({1}, tensor.scalar_type());
+    return is_small(tensor) ? on_cpu(tensor) : stand_in_for(tensor);
   }
   if (value.isList()) {
     c10::impl::GenericList list(value.toList().elementType());
@@ -74,23 +52,24 @@ inline bool is_worth_running(const Frame& frame, const c10::OperatorHandle& op) 
     results_are_small &= is_small(tensor);
     results_are_flags &= tensor.scalar_type() == at::kBool;
   });
-  // Comparing the stand-ins of large tensors makes isfinite() true and isnan() false.
   if (results_are_flags && op.hasTag(at::Tag::pointwise)) return results_are_small;
   return inputs_are_small && results_are_small && float_bytes <= 4 * kFloatLimitBytes;
 }
 
-// Inputs may be leftovers in memory, and a NaN from those must not look like a diverged run.
-inline void make_finite(const Frame& frame, const c10::FunctionSchema& schema,
-                        const std::vector<at::Tensor>& results) {
-  for (const c10::IValue& argument : frame.arguments) {
-    if (argument.isDouble() && !std::isfinite(argument.toDouble())) return;  // It is meant.
-  }
-  const auto mend = [](const at::Tensor& tensor) {
-    if (tensor.is_floating_point() && tensor.itemsize() > 1) on_cpu(tensor).nan_to_num_(1, 1, -1);
+// Inputs may be leftovers in memory, and what comes of those must not look like a diverged run.
+inline void finish_results(const Frame& frame, const c10::FunctionSchema& schema) {
+  bool is_made_up = false;
+  for_each_tensor(frame.arguments,
+                  [&](const at::Tensor& input) { is_made_up |= made_up().contains(input); });
+  const double largest = is_made_up ? 1 : std::numeric_limits<double>::infinity();
+  const auto finish = [&](const at::Tensor& result) {
+    if (is_made_up) made_up().add(result);
+    if (!result.is_floating_point() || result.itemsize() == 1) return;
+    on_cpu(result).nan_to_num_(1, largest, -largest);
   };
-  for (const at::Tensor& tensor : results) mend(tensor);
+  for (const at::Tensor& result : new_tensors(frame)) finish(result);
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    if (is_written(schema.arguments()[i])) for_each_tensor(frame.arguments[i], mend);
+    if (is_written(schema.arguments()[i])) for_each_tensor(frame.arguments[i], finish);
   }
 }
 
@@ -114,7 +93,7 @@ inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
       if (value.const_data_ptr() != result.const_data_ptr()) on_cpu(result).copy_(value);
     });
   }
-  make_finite(frame, op.schema(), new_tensors(frame));
+  finish_results(frame, op.schema());
 }
 
 inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) {
@@ -122,6 +101,7 @@ inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) 
   const bool is_all = schema.name() == "aten::all";
   const auto fill = [&](const at::Tensor& tensor) {
     if (!is_small(tensor) || tensor.numel() == 0) return;
+    made_up().add(tensor);
     try {
       on_cpu(tensor).fill_(is_all || !holds_integers(tensor) ? 1 : 0);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): packed types have no 1.
@@ -133,26 +113,22 @@ inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) 
   }
 }
 
-// A router's scores come from a product, so are unknown or all 1. Their ties would send every
-// token to the same experts.
+// A router's scores are made up, and their ties would send every token to the same experts.
 inline bool routes_tokens(const Frame& frame, const c10::FunctionSchema& schema) {
   if (schema.name() != "aten::topk") return false;
   const at::Tensor& scores = frame.arguments[0].toTensor();
   if (!scores.is_floating_point() || scores.dim() < 2 || scores.numel() == 0) return false;
-  if (c10::maybe_wrap_dim(frame.arguments[2].toInt(), scores.dim()) != scores.dim() - 1)
-    return false;
+  const int64_t dim = c10::maybe_wrap_dim(frame.arguments[2].toInt(), scores.dim());
+  if (dim != scores.dim() - 1) return false;
   if (!is_small(frame.function->outputs()[1].toTensor())) return false;
-  return !is_small(scores) || on_cpu(scores).min().equal(on_cpu(scores).max());
+  return made_up().contains(scores);
 }
 
 inline void route_in_turn(const Frame& frame) {
   const at::Tensor chosen = on_cpu(frame.function->outputs()[1].toTensor());
   const int64_t experts = frame.arguments[0].toTensor().size(-1);
   chosen.copy_(at::arange(chosen.numel()).remainder_(experts).view(chosen.sizes()));
-  static std::once_flag told;
-  std::call_once(told, gpupath_emit,
-                 R"(["notice","topk picks each index in turn, so any experts are evenly loaded, )"
-                 R"(which is the best case."])");
+  gpupath_notice("topk picks each index in turn, so any experts are evenly loaded: the best case.");
 }
 
 inline void give_values(const Frame& frame, const c10::OperatorHandle& op) {

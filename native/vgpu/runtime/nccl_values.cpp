@@ -125,6 +125,13 @@ void reduce(const std::vector<const char*>& inputs, const Call& call) {
 
 void receive_collective(const Call& call) {
   const Communicator& communicator = *call.communicator;
+  const bool has_root = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
+  if (has_root && call.type <= ncclUint64 && call.peer != communicator.member &&
+      !is_live(communicator, call.peer)) {
+    gpupath_notice(
+        "Integers or objects come from a rank that is not running, so they never arrive. Name "
+        "that rank with --live.");
+  }
   std::map<int, Bytes> fetched;
   std::vector<const char*> inputs;
   for (int from = 0; from < communicator.size; ++from) {

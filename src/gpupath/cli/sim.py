@@ -79,7 +79,9 @@ def _parse_ranks(text: str) -> tuple[int, ...] | Literal["all"]:
     ranks: list[int] = []
     for part in filter(None, text.replace(" ", "").split(",")):
         ends = part.split("-", 1)
-        if not all(end.isdecimal() and len(end) < 7 for end in ends):
+        if not all(end.isdecimal() and len(end) < 7 for end in ends) or int(ends[0]) > int(
+            ends[-1]
+        ):
             raise InputError(f"--live {text}: give all, or ranks such as 1,8-11")
         ranks += range(int(ends[0]), int(ends[-1]) + 1)
     return tuple(ranks)

@@ -53,8 +53,8 @@ def _adjust(
         if gpus_per_node is not None:
             if not 1 <= gpus_per_node <= host.gpus:
                 raise InputError(
-                    f"--gpus-per-node {gpus_per_node}: {spec.name} has hosts of {host.gpus} GPUs; "
-                    f"give 1 to {host.gpus}"
+                    f"{gpus_per_node} GPUs a node (--gpus-per-node or --nproc-per-node): "
+                    f"{spec.name} has hosts of {host.gpus} GPUs; give 1 to {host.gpus}"
                 )
             changes["used_gpus"] = gpus_per_node
         if power_limit_w is not None:

@@ -96,7 +96,6 @@ class Wait(_Event, tag="wait"):
 
 class StepEnd(_Event, tag="step"):
     stream: int
-    optimizer: str
 
 
 # The host waits for the GPU.

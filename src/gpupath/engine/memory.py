@@ -1,5 +1,6 @@
 """From the allocator's events to memory by kind."""
 
+import itertools
 from dataclasses import dataclass
 
 from gpupath.engine import events as ev
@@ -73,4 +74,7 @@ def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistor
         MemoryChange(rank, time_ns, what if isinstance(what, str) else what.kind(steps), change)
         for time_ns, what, change in changes
     ]
+    # A rank that was killed never gave its last count.
+    sizes = (change for _, what, change in changes if isinstance(what, _Block))
+    peak_allocated = max(peak_allocated, max(itertools.accumulate(sizes, initial=0)))
     return MemoryHistory(rows, peak_allocated, peak_reserved, failures)

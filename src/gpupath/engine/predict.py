@@ -1,16 +1,12 @@
 """Draws a prediction from a timed run."""
 
 from collections import Counter
-from collections.abc import Iterator
-
-import polars as pl
 
 from gpupath.analysis import steps
 from gpupath.analysis.memory import memory_use
-from gpupath.analysis.traffic import Traffic, traffic_of
+from gpupath.analysis.traffic import traffic_of
 from gpupath.cluster import Cluster
-from gpupath.collectives import unmeasured_parts
-from gpupath.engine import events as ev
+from gpupath.engine import cautions
 from gpupath.engine.advice import memory_advice
 from gpupath.engine.costs import Basis
 from gpupath.engine.history import History
@@ -21,9 +17,6 @@ from gpupath.engine.recording import Recording
 from gpupath.engine.timing import Engine
 from gpupath.timeline import Track
 from gpupath.timeline.tables import Timeline
-from gpupath.units import format_names
-
-_HOST_BOUND_SHARE = 0.2
 
 
 def predict(recording: Recording, engine: Engine) -> Run:
@@ -42,7 +35,7 @@ def predict(recording: Recording, engine: Engine) -> Run:
         [change for memory in memories.values() for change in memory.changes],
     )
     step = steps.steady_step(timeline)
-    remarks = _remarks(list(histories.values()))
+    remarks = cautions.from_ranks(list(histories.values()))
     prediction = _predict(recording, cluster, timeline, step, memories, out_rank, remarks)
     return Run(prediction, timeline, step)
 
@@ -87,9 +80,15 @@ def _predict(
     for track in timeline.tracks:
         gpus[track.gpu] += len(track.ranks)
 
-    warnings = [*recording.outcome.notes, *remarks, *_doubts(cluster, timeline, traffic)]
+    warnings = [
+        *recording.outcome.notes,
+        *remarks,
+        *cautions.about_model(cluster, timeline, traffic),
+    ]
     if recording.outcome.status == "ok":
-        warnings += _caveats(step_time_s, breakdown, memories)
+        warnings += cautions.about_result(timeline, step, breakdown)
+    if caught := sum(len(memories[rank].failures) for rank in memories if rank != out_rank):
+        warnings.append(f"The script caught an out-of-memory error and went on ({caught} in all).")
     return Prediction(
         status=recording.outcome.status,
         error=recording.outcome.error,
@@ -116,49 +115,3 @@ def _predict(
         ops=traffic.ops,
         pairs=traffic.pairs,
     )
-
-
-def _remarks(histories: list[History]) -> list[str]:
-    """What the ranks themselves reported."""
-    remarks = [remark for history in histories for remark in history.remarks]
-    lines = list(dict.fromkeys(r.text for r in remarks if isinstance(r, ev.Notice)))
-    if refused := sorted({r.call for r in remarks if isinstance(r, ev.Refused)}):
-        lines.append(f"The virtual GPU does not emulate, and so refused: {format_names(refused)}.")
-    return lines
-
-
-def _doubts(cluster: Cluster, timeline: Timeline, traffic: Traffic) -> Iterator[str]:
-    """What the model itself does not know."""
-    unpriced = timeline.operations.filter(pl.col("basis") == Basis.UNPRICED)["name"]
-    if len(unpriced):
-        yield (
-            f"No cost model knows {format_names(unpriced.unique().sort().to_list())}. They were "
-            "charged only their launches and any bytes seen, so the time is too low."
-        )
-    gpus = (cluster.gpu_of(track.rank) for track in timeline.tracks)
-    for name in sorted({gpu.name for gpu in gpus if gpu.from_data_sheet}):
-        yield f"{name} is known only from its data sheet, so its costs are weakly known."
-    if cluster.world_size > 1 and not timeline.transfers and len(timeline.operations):
-        yield "The script ran no collective, so this is one GPU's work, whatever --gpus says."
-    if traffic.ops:
-        yield from (f"Communication: {part}." for part in unmeasured_parts(cluster))
-    if traffic.unlisted:
-        yield f"`pairs` leaves out {format_names(traffic.unlisted)}, which has too many to list."
-
-
-def _caveats(
-    step_time_s: float | None, breakdown: steps.Breakdown, memories: dict[int, MemoryHistory]
-) -> Iterator[str]:
-    """How to read a run that ended well."""
-    if step_time_s is None:
-        yield (
-            "There is no step time, since a step runs from one optimizer update to the next and "
-            "the script made fewer than two. The times cover the whole run."
-        )
-    elif breakdown.host_bound_s > _HOST_BOUND_SHARE * step_time_s:
-        yield (
-            f"The GPU waits for the host for {breakdown.host_bound_s / step_time_s:.0%} of a step. "
-            "Host time is a rough model, so trust this step time less."
-        )
-    if failures := sum(len(memory.failures) for memory in memories.values()):
-        yield f"The script caught an out-of-memory error and went on ({failures} in all)."

@@ -58,7 +58,7 @@ def _parse_target(words: list[str], *, is_module: bool) -> Command:
     target, *arguments = words
     if target.startswith("-"):
         raise InputError(f"no such option: {target}; see `gpupath sim --help`")
-    if not is_module and not Path(target).exists():
+    if not is_module and not (Path(target).is_file() or Path(target, "__main__.py").is_file()):
         raise InputError(f"there is no script {target} in {Path.cwd()}; {_USAGE}")
     if not is_module and Path(target).suffix in (".sh", ".sbatch", ".slurm"):
         raise InputError(f"{target} is a shell script; give the torchrun line that it holds")

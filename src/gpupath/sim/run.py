@@ -39,8 +39,13 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
     """Checks all input, before any long work."""
     if sys.platform != "linux":
         raise InputError("sim needs Linux; record there with --record, and replay anywhere")
-    if options.steps is not None and options.steps < 1:
-        raise InputError(f"--steps is {options.steps}; give 1 or more")
+    for flag, value in (
+        ("--steps", options.steps),
+        ("--host-memory", options.host_memory_bytes),
+        ("--timeout", options.timeout_s),
+    ):
+        if value is not None and not value >= 1:
+            raise InputError(f"{flag} is {value:g}; give 1 or more")
     command = parse_command(words)
     cluster = _load_cluster(command, options)
     environment = {**os.environ, **command.environment}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import selectors
 import signal
 import time
@@ -19,6 +20,7 @@ from gpupath.units import NS_PER_S, format_bytes, format_seconds
 _POLL_S = 0.05
 _READ_BYTES = 1 << 18
 _TAIL_BYTES = 1 << 14
+_BLAMES_MEMORY = re.compile(rb"out ?of ?memory|\bOOM\b|ALLOC_FAILED", re.IGNORECASE)
 
 
 class Listener(Protocol):
@@ -157,6 +159,8 @@ def _ran_out_of_memory(speaker: Speaker, error_tail: bytes) -> bool:
         if isinstance(event, ev.StepEnd):
             return False
         if isinstance(event, ev.OutOfMemory):
-            blames_memory = b"out of memory" in error_tail or b"ALLOC_FAILED" in error_tail
-            return blames_memory or b"Traceback" not in error_tail
+            # The allocator logs each failure, caught or not.
+            lines = error_tail.splitlines()
+            last_words = b" ".join(x for x in lines if b"CUDACachingAllocator.cpp" not in x).strip()
+            return not last_words or bool(_BLAMES_MEMORY.search(last_words))
     return False

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import torch
@@ -97,6 +98,29 @@ def events():
 
 
 @show
+def events_from_a_thread():
+    matrix = large_matrix()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(10):
+        matrix @ matrix
+    end.record()
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(lambda: end.synchronize() or start.elapsed_time(end) / 1000).result()
+
+
+@show
+def masked_share():
+    mask = torch.rand(512, 1024, device="cuda") < 0.15
+    return len(torch.empty(512, 1024, 8, device="cuda")[mask]) / mask.numel()
+
+
+@show
+def infinities():
+    return (torch.tensor([-torch.inf, 0], device="cuda") + 1).tolist()
+
+
+@show
 def clocks():
     readers = (time.time, time.perf_counter, time.monotonic, lambda: datetime.now().timestamp())
     before = [read() for read in readers]
@@ -156,6 +180,8 @@ def collectives():
     sent = torch.arange(8, device="cuda")
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, [1] * 8, [1] * 8)
+    dist.reduce(total.clone(), 0, group=dist.new_group([0, 4], use_local_synchronization=True))
+    dist.broadcast(total.clone(), 7)
     gloo = dist.new_group(backend="gloo")
     dist.monitored_barrier(gloo)
     return {
@@ -177,6 +203,9 @@ def refusal():
     except RuntimeError as error:
         return str(error)
 
+
+# With an optimizer in the script, the backward passes below end no step.
+unused = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 
 for backend in ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"):
     query = torch.empty(2, 8, 1024, 64, device="cuda", dtype=torch.half, requires_grad=True)

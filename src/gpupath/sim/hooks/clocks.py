@@ -51,8 +51,10 @@ def _replace_now() -> None:
     def now(cls: type[datetime.datetime], tz: datetime.tzinfo | None = None) -> datetime.datetime:
         return cls.fromtimestamp(time.time(), tz)
 
+    utc = datetime.timezone.utc  # noqa: UP017 (the user may run Python 3.10)
     [attributes] = gc.get_referents(vars(datetime.datetime))
     attributes["now"] = classmethod(now)
+    attributes["utcnow"] = classmethod(lambda cls: now(cls, utc).replace(tzinfo=None))
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
 
 

@@ -90,7 +90,7 @@ def hook_inductor(describe: Describe) -> None:
 
     @functools.wraps(run)
     def run_described(kernel: Any, *values: Any, **keywords: Any) -> Any:
-        _note_compiled()
+        link.notice("MFU counts any recomputation inside torch.compile as useful work.")
         with _describing(describe, _bytes_of_generated(kernel, values)):
             result = run(kernel, *values, **keywords)
         updated = kernel.inductor_meta.get("mutated_arg_names", ())  # They keep their values.
@@ -102,11 +102,6 @@ def hook_inductor(describe: Describe) -> None:
         return result
 
     tuner.run = run_described
-
-
-@functools.cache
-def _note_compiled() -> None:
-    link.emit("notice", "MFU counts any recomputation inside torch.compile as useful work.")
 
 
 def hook_triton(describe: Describe) -> None:

@@ -26,6 +26,7 @@ def install(rank: int, world_size: int, local_rank: int) -> None:
     _skip_rendezvous(rank, world_size)
     _wrap(c10d._new_process_group_helper, functools.partial(_make_group, rank, world_size))
     _wrap(c10d.split_group, functools.partial(_split_group, rank))
+    _wrap(c10d._new_group_with_tag, functools.partial(_declare_siblings, world_size))
     _wrap(c10d.gather_object, _gather_object)
     _wrap(c10d.monitored_barrier, lambda *_: None)  # Only Gloo has it.
     spawn = importlib.import_module("torch.multiprocessing.spawn")
@@ -63,17 +64,16 @@ def _skip_rendezvous(rank: int, world_size: int) -> None:
     handlers.update(dict.fromkeys(("env", "tcp", "file"), handler))
 
 
-@functools.cache
 def _stand_in_for_gloo() -> None:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
-    link.emit("notice", "Gloo groups are not simulated: they take no time and move no data.")
+    link.notice("Gloo groups are not simulated: they take no time and move no data.")
 
 
 def _note_late_tuning() -> None:
     at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     for setting in map("=".join, os.environ.items()):
         if _TUNING.match(setting) and setting not in at_start:
-            link.emit("notice", f"The script's own {setting} was not obeyed; export it instead.")
+            link.notice(f"The script's own {setting} was not obeyed; export it instead.")
 
 
 def _make_group(
@@ -108,6 +108,19 @@ def _split_group(rank: int, split: Callable[..., Any], arguments: dict[str, Any]
         if rank in ranks:
             link.announce_communicator(ranks, rank)
     return split(**arguments)
+
+
+def _declare_siblings(world_size: int, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """With local synchronization a rank names only its own group. The others' are its shifts."""
+    ranks = sorted(arguments.get("ranks") or ())
+    if arguments.get("use_local_synchronization") and ranks:
+        left = set(range(world_size))
+        for first in range(world_size):
+            shifted = [first + rank - ranks[0] for rank in ranks]
+            if left.issuperset(shifted):
+                left.difference_update(shifted)
+                link.emit("group", shifted)
+    return make(**arguments)
 
 
 def _gather_object(_: Callable[..., Any], arguments: dict[str, Any]) -> None:

@@ -17,13 +17,18 @@ def emit(*event: object) -> None:
     _library.gpupath_emit(json.dumps(event).encode())
 
 
+def notice(text: str) -> None:
+    """Put a warning in the report, once."""
+    _library.gpupath_notice(text.encode(errors="replace"))
+
+
 def ask(*event: object) -> bytes:
     answer: bytes = _library.gpupath_ask(json.dumps(event).encode())
     return answer
 
 
-def submit(stream: int, tag: str, field: object) -> None:
-    _library.gpupath_submit(ctypes.c_void_p(stream), tag.encode(), json.dumps(field).encode())
+def mark_step(stream: int) -> None:
+    _library.gpupath_submit(ctypes.c_void_p(stream), b"step", b"")
 
 
 def announce_communicator(ranks: Sequence[int], rank: int) -> None:

@@ -53,10 +53,11 @@ def start() -> None:
     is_timed = settings["socket"] is not None
 
     def hook_torch() -> None:
-        from . import groups, shortcuts
+        from . import checkpoints, groups, shortcuts
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
         _after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
+        _after_import(checkpoints.PLANNER_MODULE, checkpoints.accept_mirrored_plans)
         if is_timed:
             _observe(settings["observer"])
 
@@ -73,9 +74,16 @@ def _observe(library: str) -> None:
 
     observer = ctypes.CDLL(library)
     observer.gpupath_observer_start()
-    torch.cuda._lazy_call(observer.gpupath_observer_track_allocations)  # type: ignore[no-untyped-call]
+
+    def track_allocations() -> None:
+        if torch.cuda.get_allocator_backend() != "native":
+            raise RuntimeError("gpupath emulates only PyTorch's native allocator backend")
+        observer.gpupath_observer_track_allocations()
+
+    torch.cuda._lazy_call(track_allocations)  # type: ignore[no-untyped-call]
 
     def finish() -> None:
+        tags.find_owners_once()
         observer.gpupath_observer_finish()
         link.settle()
 

@@ -3,6 +3,8 @@
 import functools
 import os
 import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,19 @@ from torch.optim.optimizer import (
 
 from . import link, tags
 
+# Another optimizer takes the lead after this many updates without one of the lead's: more than a
+# GAN's critic makes, and soon enough after a warm-up phase.
+_TAKEOVER_UPDATES = 10
+_OPTIMIZER_FILE = Optimizer.profile_hook_step.__code__.co_filename
+
+
+def _is_nested_update() -> bool:
+    """Whether one optimizer's step has called another's, or its base class's."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return (
+        sum(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER_FILE for code in codes) > 1
+    )
+
 
 class _Steps:
     """A step ends with each update by the lead optimizer, so several optimizers make one step."""
@@ -23,25 +38,34 @@ class _Steps:
     def __init__(self, finish: Callable[[], None]) -> None:
         self._finish = finish
         self._lead: int | None = None
-        self._since_lead: set[int] = set()
+        self._since_lead: Counter[int] = Counter()
 
     def before_update(self, *_: Any) -> None:
         link.emit("updating", True)
 
     def after_update(self, optimizer: Optimizer, *_: Any) -> None:
         link.emit("updating", False)
-        if self._lead is None:
-            tags.tag_everything()
+        tags.find_owners_once()
         tags.tag([optimizer])
-        # One that updates twice while the lead does not takes over, as after a warm-up phase.
-        if self._lead is None or id(optimizer) in self._since_lead:
-            self._lead = id(optimizer)
-        if id(optimizer) != self._lead:
-            self._since_lead.add(id(optimizer))
+        if _is_nested_update():
             return
-        self._since_lead.clear()
+        if any(weight.is_cpu for group in optimizer.param_groups for weight in group["params"][:1]):
+            link.notice("An optimizer updates weights on the CPU, and that work is not timed.")
+        self._since_lead[id(optimizer)] += 1
+        if self._lead is None or self._since_lead[id(optimizer)] >= _TAKEOVER_UPDATES:
+            self._lead = id(optimizer)
+        if id(optimizer) == self._lead:
+            self._since_lead.clear()
+            self._end_step()
+
+    def after_backward(self) -> None:
+        if self._lead is None and not tags.find_owners_once():
+            link.notice("The script has no torch optimizer, so each backward pass ends a step.")
+            self._end_step()
+
+    def _end_step(self) -> None:
         stream = torch.cuda.current_stream().cuda_stream if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-        link.submit(stream, "step", type(optimizer).__name__)
+        link.mark_step(stream)
         self.stop_if_asked()
 
     def stop_if_asked(self) -> None:
@@ -62,6 +86,17 @@ def install(finish: Callable[[], None]) -> None:
     steps = _Steps(finish)
     register_optimizer_step_pre_hook(_untraced(steps.before_update))
     register_optimizer_step_post_hook(_untraced(steps.after_update))
+
+    backward = torch.autograd.backward
+
+    @functools.wraps(backward)
+    def backward_then_mark(*positional: Any, **keywords: Any) -> None:
+        backward(*positional, **keywords)
+        if torch._C._current_graph_task_id() < 0:  # Not a checkpoint's, inside another.
+            after_backward()
+
+    after_backward = _untraced(steps.after_backward)
+    torch.autograd.backward = backward_then_mark
 
     replay = torch.cuda.CUDAGraph.replay
 

@@ -1,5 +1,6 @@
 """Says which blocks of memory are weights, gradients and optimizer state."""
 
+import functools
 import gc
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,14 +44,19 @@ def tag(owners: Iterable[Optimizer | torch.nn.Module]) -> None:
         link.emit("tag", address, use)
 
 
-def tag_everything(*_: object) -> None:
-    """Also finds weights that no optimizer has stepped, which is slow."""
-    tag([item for item in gc.get_objects() if issubclass(type(item), _OWNERS)])
+def _find_owners(*_: object) -> bool:
+    """Tags what every model and optimizer holds, which is slow. True if there is an optimizer."""
+    owners = [item for item in gc.get_objects() if issubclass(type(item), _OWNERS)]
+    tag(owners)
+    return any(isinstance(owner, Optimizer) for owner in owners)
+
+
+find_owners_once = functools.cache(_find_owners)
 
 
 def install() -> None:
     on_out_of_memory = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
-    torch.cuda._lazy_call(lambda: on_out_of_memory(tag_everything))  # type: ignore[no-untyped-call]
+    torch.cuda._lazy_call(lambda: on_out_of_memory(_find_owners))  # type: ignore[no-untyped-call]
 
     resize = torch.UntypedStorage.resize_
 

@@ -1,0 +1,71 @@
+// Which tensors have true values, and how to reach those from the CPU.
+#pragma once
+
+#include <ATen/ops/from_blob.h>
+
+#include <mutex>
+#include <unordered_set>
+
+#include "frame.h"
+
+namespace observer {
+
+constexpr size_t kFloatLimitBytes = size_t{256} << 10;
+constexpr size_t kIntegerLimitBytes = size_t{16} << 20;
+
+// While one lives, operators are not observed and reach the CPU's kernels directly.
+class Unobserved {
+  at::DisableRecordFunctionGuard no_callbacks_;
+  c10::impl::ForceDispatchKeyGuard no_modes_{
+      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+};
+
+inline bool holds_integers(const at::Tensor& tensor) {
+  return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+}
+
+inline size_t limit_bytes(const at::Tensor& tensor) {
+  return holds_integers(tensor) ? kIntegerLimitBytes : kFloatLimitBytes;
+}
+
+inline bool is_small(const at::Tensor& tensor) {
+  return is_plain(tensor) && tensor.nbytes() <= limit_bytes(tensor);
+}
+
+inline at::Tensor on_cpu(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cuda()) return tensor;
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       at::TensorOptions().dtype(tensor.scalar_type()));
+}
+
+// The small blocks whose values were made up, or computed from such.
+class MadeUp {
+ public:
+  void add(const at::Tensor& tensor) {
+    const std::lock_guard lock(mutex_);
+    if (is_plain(tensor)) blocks_.insert(address_of(tensor));
+  }
+
+  void forget(uintptr_t address) {
+    const std::lock_guard lock(mutex_);
+    blocks_.erase(address);
+  }
+
+  bool contains(const at::Tensor& tensor) {
+    if (!is_plain(tensor) || !tensor.is_cuda()) return false;
+    const std::lock_guard lock(mutex_);
+    return tensor.storage().nbytes() > limit_bytes(tensor) || blocks_.contains(address_of(tensor));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_set<uintptr_t> blocks_;
+};
+
+inline MadeUp& made_up() {
+  static auto* instance = new MadeUp;  // Tensors outlive static objects at exit.
+  return *instance;
+}
+
+}  // namespace observer
