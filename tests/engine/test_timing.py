@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from gpupath import InputError
 from gpupath.cluster import load_cluster
 from gpupath.collectives import NcclSettings
 from gpupath.engine import events as ev
 from gpupath.engine import host as model
 from gpupath.engine.clock import to_ns
+from gpupath.engine.cohorts import RanksNeededError, form_cohorts
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.ops import Gemm, Op
 from gpupath.engine.timing import Engine
@@ -202,9 +202,24 @@ def test_ranks_with_different_programs_pass_work_along():
     assert engine.hosts[2].clock_ns == pytest.approx(3 * each_ns, rel=0.05)
 
 
-def test_a_send_to_an_absent_rank_names_the_mend():
-    with pytest.raises(InputError, match=r"sends to rank 4.*--live"):
-        run({0: [ev.Communicator(0, (0, 4)), ev.Exchange(0, 0, ((True, 1, 8),))]})
+def test_a_send_to_an_absent_rank_asks_for_the_whole_pipeline():
+    declared = [ev.Group(tuple(range(8))), ev.Group((0, 1)), ev.Group((0, 2, 4, 6))]
+    with pytest.raises(RanksNeededError) as needed:
+        run({0: [*declared, ev.Communicator(0, (0, 2)), ev.Exchange(0, 0, ((True, 1, 8),))]})
+    assert needed.value.ranks == (0, 2, 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("live", "twins"),
+    [
+        ((0, 4), [0, 0, 0, 0, 4, 4, 4, 4]),
+        ((0, 2), [0, 0, 2, 2, 0, 0, 2, 2]),
+        ((0, 1, 4, 5), [0, 1, 0, 1, 4, 5, 4, 5]),
+        ((0, 5), [0, 0, 0, 0, 0, 5, 5, 5]),
+    ],
+)
+def test_each_rank_follows_its_twin(live, twins):
+    assert [cohort.rank for cohort in form_cohorts(load_cluster("dgx-h100"), live)] == twins
 
 
 def test_a_rank_that_never_joins_is_named():

@@ -98,6 +98,18 @@ def test_one_live_rank_stands_for_all(sim, examples, script, flags):
     assert len(own_times_s(one)) == len(one.result["step_times_s"]) == 3
 
 
+def test_a_pipeline_finds_its_stages_and_shows_its_bubble(sim, examples):
+    line = ("torchrun", "--nnodes=2", "--nproc-per-node=2", examples / "pipeline_mlp.py")
+    found, every = sim(*line).result, sim("--live", "all", *line).result
+    assert [(live["rank"], live["stands_for"]) for live in found["by_rank"]] == [(0, 2), (2, 2)]
+    assert found["step_time_s"] == pytest.approx(every["step_time_s"], rel=1e-3)
+    for key in ("peak_reserved_bytes", "ops", "pairs"):
+        assert found[key] == every[key]
+    # With p stages and m micro-batches, the bubble is (p - 1) / (m + p - 1) of the step.
+    for live in found["by_rank"]:
+        assert live["breakdown"]["idle_s"] / found["step_time_s"] == pytest.approx(1 / 5, abs=0.04)
+
+
 def test_the_slower_kind_of_gpu_sets_the_pace_and_the_smaller_the_headroom(sim, examples):
     cluster = examples / "clusters" / "mixed.toml"
     result = sim("--cluster", cluster, "--steps", 2, examples / "ddp_resnet_like.py").result

@@ -9,6 +9,13 @@ from gpupath.cluster import Cluster
 Ranks = tuple[int, ...]
 
 
+class RanksNeededError(Exception):
+    """A live rank sends to or receives from one that is not, whose program must differ."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+
 def first_of_each_kind(cluster: Cluster) -> Ranks:
     """The fewest ranks to run live: another kind of GPU has other costs and capacity."""
     firsts: dict[str, int] = {}
@@ -21,7 +28,7 @@ def _shape(group: Ranks) -> Ranks:
     return tuple(rank - group[0] for rank in group)
 
 
-@dataclass
+@dataclass(eq=False)
 class Cohort:
     """Ranks that share one program and one clock: those of `rank`."""
 
@@ -50,14 +57,48 @@ class Cohort:
         return self._siblings[group]
 
 
-def form_cohorts(cluster: Cluster, live_ranks: Sequence[int]) -> list[Cohort]:
-    """Each rank's cohort: that of the nearest live rank below it with its kind of GPU."""
-    cohorts = {rank: Cohort(rank) for rank in sorted(live_ranks)}
-    latest = {cluster.gpu_of(rank).name: cohorts[rank] for rank in reversed(cohorts)}
-    cohort_of = []
+def _by_shifts(cluster: Cluster, live_ranks: Ranks) -> list[int] | None:
+    """If shifted copies of the live ranks tile the world, as a pipeline's do, each rank's twin."""
+    twins = [-1] * cluster.world_size
+    for first in range(cluster.world_size):
+        if twins[first] >= 0:
+            continue
+        for live in live_ranks:
+            rank = first + live
+            if (
+                rank >= len(twins)
+                or twins[rank] >= 0
+                or cluster.gpu_of(rank) != cluster.gpu_of(live)
+            ):
+                return None
+            twins[rank] = live
+    return twins
+
+
+def _by_nearness(cluster: Cluster, live_ranks: Ranks) -> list[int]:
+    """For each rank, the nearest live rank below it with its kind of GPU."""
+    latest = {cluster.gpu_of(rank).name: rank for rank in reversed(live_ranks)}
+    twins = []
     for rank in range(cluster.world_size):
-        kind = cluster.gpu_of(rank).name
-        cohort = latest[kind] = cohorts.get(rank) or latest[kind]
+        if rank in live_ranks:
+            latest[cluster.gpu_of(rank).name] = rank
+        twins.append(latest[cluster.gpu_of(rank).name])
+    return twins
+
+
+def form_cohorts(cluster: Cluster, live_ranks: Sequence[int]) -> list[Cohort]:
+    """Each rank's cohort."""
+    live = tuple(sorted(live_ranks))
+    cohorts = {rank: Cohort(rank) for rank in live}
+    cohort_of = [cohorts[twin] for twin in _by_shifts(cluster, live) or _by_nearness(cluster, live)]
+    for rank, cohort in enumerate(cohort_of):
         cohort.ranks.append(rank)
-        cohort_of.append(cohort)
     return cohort_of
+
+
+def sibling_pairs(source: Cohort, destination: Cohort) -> tuple[Ranks, ...]:
+    """The other sends that happen when one live rank sends to another: the same, shifted."""
+    shift = destination.rank - source.rank
+    receivers = set(destination.ranks)
+    senders = (rank for rank in source.ranks if rank != source.rank)
+    return tuple((rank, rank + shift) for rank in senders if rank + shift in receivers)

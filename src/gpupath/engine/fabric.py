@@ -91,7 +91,9 @@ class Fabric:
         if not all(call.matches(party.call) for party in parties):
             return  # NCCL would hang, and so the run ends in a deadlock that shows both.
         meeting.is_busy = True
-        groups = (meeting.group, *(group for party in parties for group in party.siblings))
+        # Both ends of a send name the same siblings.
+        siblings = dict.fromkeys(group for party in parties for group in party.siblings)
+        groups = (meeting.group, *siblings)
         transfer = self.transfer(call.op, call.size_bytes, groups, root=call.root)
         start_ns = self._agenda.now_ns
 

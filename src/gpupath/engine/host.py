@@ -1,5 +1,6 @@
 """One cohort's host: it spends time on counted work, queues commands, and waits for the GPU."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, get_args
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
 from gpupath.engine.clock import Agenda
-from gpupath.engine.cohorts import Cohort
+from gpupath.engine.cohorts import Cohort, Ranks, RanksNeededError, sibling_pairs
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.fabric import Call, Fabric, Meeting
 from gpupath.engine.gpu import (
@@ -23,7 +24,6 @@ from gpupath.engine.gpu import (
     Work,
 )
 from gpupath.engine.history import History
-from gpupath.errors import InputError
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
 # Assumed, for a current server CPU. An outer operator's time includes the Python around it.
@@ -67,6 +67,8 @@ class Host:
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
+        self._groups: list[Ranks] = []  # Those that this rank is in.
+        self._sibling_pairs = functools.cache(sibling_pairs)
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
         self._wait: tuple[Callable[[], bool], Callable[[], None]] | None = None
@@ -119,6 +121,8 @@ class Host:
                 self._operators.append((Compute(op.name, cost), Compute(op.name, cost, True)))
                 if cost.flops and self.history.setup_remarks is None:
                     self.history.setup_remarks = len(self.history.remarks)
+            case ev.Group(ranks) if self.cohort.rank in ranks:
+                self._groups.append(ranks)
             case ev.Group(ranks):
                 if self._cohort_of[ranks[0]] is self.cohort and not self._fabric.live_among(ranks):
                     self.cohort.add_silent_group(ranks)
@@ -170,13 +174,13 @@ class Host:
     def _part(self, communicator: Meeting, sends: bool, member: int, size_bytes: int) -> Part:
         rank, peer = self.cohort.rank, communicator.group[member]
         if self._cohort_of[peer].rank != peer:
-            raise InputError(
-                f"rank {rank} {'sends to' if sends else 'receives from'} rank {peer}, which is "
-                "not running. One rank stands for the others only where all run one program; "
-                "name every rank that sends or receives with --live, or give --live all"
-            )
-        ends = (rank, peer) if sends else (peer, rank)
-        return Part(self._fabric.between(communicator, *ends), Call("send_recv", size_bytes))
+            # The rest of the pipeline or ring is the smallest group that holds them both.
+            shared = [group for group in self._groups if peer in group]
+            raise RanksNeededError(min(shared, key=len, default=(peer,)))
+        source, destination = (rank, peer) if sends else (peer, rank)
+        siblings = self._sibling_pairs(self._cohort_of[source], self._cohort_of[destination])
+        route = self._fabric.between(communicator, source, destination)
+        return Part(route, Call("send_recv", size_bytes), siblings)
 
     def _synchronize(self, sync: ev.Sync) -> None:
         def wake() -> None:

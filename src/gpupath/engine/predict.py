@@ -12,7 +12,7 @@ from gpupath.engine.costs import Basis
 from gpupath.engine.history import History
 from gpupath.engine.host import Host
 from gpupath.engine.memory import MemoryHistory, follow_memory
-from gpupath.engine.prediction import Prediction, Run
+from gpupath.engine.prediction import LiveRank, Prediction, Run
 from gpupath.engine.recording import Recording
 from gpupath.engine.timing import Engine
 from gpupath.timeline import Track
@@ -64,7 +64,6 @@ def _predict(
 ) -> Prediction:
     first = timeline.tracks[0]
     operations = steps.operations_of(timeline, first, step)
-    breakdown = steps.break_down(timeline, first, step)
     traffic = traffic_of(timeline, step)
     by_basis_s = steps.time_by_basis_s(operations)
     weak_s = by_basis_s.get(Basis.WEAK, 0) + by_basis_s.get(Basis.UNPRICED, 0)
@@ -76,6 +75,18 @@ def _predict(
     )
     uses = [memory_use(timeline, track, failed_bytes.get(track.rank)) for track in timeline.tracks]
     memory = min(uses, key=lambda use: (use.rank != out_rank, use.headroom_bytes))
+    by_rank = tuple(
+        LiveRank(
+            track.rank,
+            len(track.ranks),
+            track.gpu,
+            steps.break_down(timeline, track, step),
+            memories[track.rank].peak_reserved_bytes,
+            use.headroom_bytes,
+        )
+        for track, use in zip(timeline.tracks, uses, strict=True)
+    )
+    breakdown = by_rank[0].breakdown
     gpus: Counter[str] = Counter()
     for track in timeline.tracks:
         gpus[track.gpu] += len(track.ranks)
@@ -109,6 +120,7 @@ def _predict(
         cluster=cluster.name,
         gpus=dict(gpus),
         live_ranks=tuple(track.rank for track in timeline.tracks),
+        by_rank=by_rank,
         command=recording.command,
         torch_version=recording.torch_version,
         warnings=tuple(warnings),

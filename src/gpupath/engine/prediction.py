@@ -9,6 +9,18 @@ from gpupath.engine.recording import Status
 from gpupath.timeline.tables import Timeline
 
 
+@dataclass(frozen=True)
+class LiveRank:
+    """One class of ranks, such as a pipeline's stage. Its idle time is then the bubble."""
+
+    rank: int
+    stands_for: int  # How many ranks, itself included.
+    gpu: str
+    breakdown: Breakdown
+    peak_reserved_bytes: int
+    headroom_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     """Times are modelled and memory is emulated; none of it is measured.
@@ -36,6 +48,7 @@ class Prediction:
     cluster: str
     gpus: dict[str, int]  # How many of each kind.
     live_ranks: tuple[int, ...]
+    by_rank: tuple[LiveRank, ...]
     command: tuple[str, ...]
     torch_version: str
     warnings: tuple[str, ...]

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gpupath.collectives import NcclSettings
+from gpupath.engine.cohorts import RanksNeededError
 from gpupath.engine.predict import predict
 from gpupath.engine.prediction import Run
 from gpupath.engine.recording import Recording, load_recording
@@ -25,5 +26,5 @@ def replay_file(path: Path) -> Run:
     recording = load_recording(path)
     try:
         return replay_recording(recording)
-    except LookupError as error:  # An event names an operator, rank or communicator that is not.
+    except (LookupError, RanksNeededError) as error:  # An event names something that is not.
         raise InputError(f"the recording {path} is damaged; record it again") from error

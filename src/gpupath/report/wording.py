@@ -118,7 +118,28 @@ def listings(prediction: Prediction) -> list[Listing]:
         ],
         text_columns=2,
     )
-    return [listing for listing in (operators, collectives) if listing.rows]
+    ranks = Listing(
+        "Live ranks; in a pipeline, idle time is the bubble",
+        ("rank", "stands for", "compute", "exposed", "idle", "reserved", "to spare"),
+        [
+            (
+                *(str(live.rank), f"{live.stands_for:,}"),
+                *map(
+                    format_seconds,
+                    (
+                        live.breakdown.compute_s,
+                        live.breakdown.exposed_communication_s,
+                        live.breakdown.idle_s,
+                    ),
+                ),
+                *map(format_bytes, (live.peak_reserved_bytes, live.headroom_bytes)),
+            )
+            for live in prediction.by_rank
+            if len(prediction.by_rank) > 1
+        ],
+        text_columns=1,
+    )
+    return [listing for listing in (ranks, operators, collectives) if listing.rows]
 
 
 def trust(prediction: Prediction) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from gpupath.cluster import Cluster, load_cluster
 from gpupath.collectives import NcclSettings
-from gpupath.engine.cohorts import first_of_each_kind
+from gpupath.engine.cohorts import RanksNeededError, first_of_each_kind
 from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_recording
 from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
@@ -25,7 +25,7 @@ from gpupath.sim.launch import Launch
 from gpupath.sim.options import Options
 from gpupath.sim.process import RankProcess
 from gpupath.sim.supervisor import Limits, Listener, Supervisor
-from gpupath.units import format_names
+from gpupath.units import format_names, format_ranks
 from gpupath.vgpu.build import build_for, cache_folder
 from gpupath.vgpu.interpreter import inspect_interpreter
 
@@ -67,10 +67,19 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
     nccl_environment = {
         name: value for name, value in launch.base_environment.items() if name.startswith("NCCL_")
     }
+    settings = NcclSettings.from_environment(nccl_environment)
     live_ranks = _live_ranks(cluster, options.live)
-    engine = Engine(cluster, NcclSettings.from_environment(nccl_environment), live_ranks)
-    conversation = Conversation(engine, options.steps)
-    outcome = _run_ranks(launch, conversation, options, listener)
+    outcome = None
+    while outcome is None:
+        engine = Engine(cluster, settings, live_ranks)
+        conversation = Conversation(engine, options.steps)
+        try:
+            outcome = _run_ranks(launch, conversation, options, listener)
+        except RanksNeededError as needed:
+            # They cannot join late, since the engine never goes back in time.
+            live_ranks = _live_ranks(cluster, [*live_ranks, *needed.ranks])
+            again = f"ranks send to each other, so starting again with {format_ranks(live_ranks)}"
+            listener.output(f"gpupath: {again}\n".encode(), is_error=True)
 
     notes = list(outcome.notes)
     first = conversation.speakers[live_ranks[0]]
@@ -116,7 +125,8 @@ def _live_ranks(cluster: Cluster, asked: Sequence[int] | Literal["all"]) -> list
         raise InputError(f"--live names rank {strangers[0]}; ranks go from 0 to {everyone[-1]}")
     if len(live) > MAX_LIVE_RANKS:
         raise InputError(
-            f"--live asks for {len(live)} processes, and the limit is {MAX_LIVE_RANKS}; name fewer"
+            f"the run needs {len(live)} live ranks, and the limit is {MAX_LIVE_RANKS}; name fewer "
+            "with --live, or shorten the pipeline"
         )
     return live
 
