@@ -32,7 +32,8 @@ std::unique_lock<std::recursive_mutex> lock_driver() { return std::unique_lock(d
 
 bool drives_clock() {
   // Asked until it holds, since a thread may call CUDA before it names itself.
-  return has_started_driving || (has_started_driving = is_main_or_autograd_thread());
+  if (!has_started_driving) has_started_driving = is_main_or_autograd_thread();
+  return has_started_driving;
 }
 
 void start_driving_clock() { has_started_driving = true; }
