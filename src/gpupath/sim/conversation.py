@@ -9,7 +9,7 @@ from gpupath.engine import events as ev
 from gpupath.engine.timing import Engine
 
 # Without --steps, a script runs until it has made both this many steps and this many events:
-# about half a minute of a large model, or the whole of a small example.
+# some tens of steps of a large model, or the whole of a small example.
 ENOUGH_STEPS = 5
 ENOUGH_EVENTS = 400_000
 MAX_EVENTS = 5_000_000

@@ -60,12 +60,14 @@ def install() -> None:
 
     resize = torch.UntypedStorage.resize_
 
-    def resize_then_tag(storage: torch.UntypedStorage, size: int) -> Any:
+    def resize_and_tag(storage: torch.UntypedStorage, size: int) -> Any:
         """FSDP holds gathered weights in storages that it shrinks to nothing between uses."""
         was_empty = not storage.nbytes()
+        if storage.is_cuda and not was_empty and not size:
+            link.emit("tag", storage.data_ptr(), "weights")
         resized = resize(storage, size)
-        if was_empty and size and storage.is_cuda:
+        if storage.is_cuda and was_empty and size:
             link.emit("tag", storage.data_ptr(), "weights")
         return resized
 
-    torch.UntypedStorage.resize_ = resize_then_tag  # type: ignore[method-assign,assignment]
+    torch.UntypedStorage.resize_ = resize_and_tag  # type: ignore[method-assign,assignment]
