@@ -67,6 +67,18 @@ def test_the_same_input_gives_the_same_recording(llama, sim, examples):
     assert (again.folder / "run.rec").read_bytes() == (llama.folder / "run.rec").read_bytes()
 
 
+def test_ddps_memory_does_not_depend_on_this_machines_speed(sim, examples):
+    source = f"""
+        import runpy, sys, threading, torch
+        pause_s, synchronize = float(sys.argv.pop(1)), torch.cuda.synchronize
+        torch.cuda.synchronize = lambda: synchronize() or threading.Event().wait(pause_s)
+        runpy.run_path({str(examples / "ddp_resnet_like.py")!r}, run_name="__main__")
+    """
+    flags = ("--model", "tiny", "--steps", 3)
+    fast, slow = (sim("train.py", pause_s, *flags, source=source).result for pause_s in (0, 0.3))
+    assert fast["peak_allocated_bytes"] == slow["peak_allocated_bytes"]
+
+
 def test_llama_8b_runs_out_on_one_gpu_and_says_why(sim, examples):
     flags = ("--model", "8b", "--seq", 8192, "--batch", 1, "--ac", "full")
     run = sim("--gpus", 1, examples / "fsdp_llama.py", *flags)

@@ -32,6 +32,17 @@ def _is_nested_update() -> bool:
     )
 
 
+def _let_watchdogs_catch_up() -> None:
+    """DDP is about to replace its buckets, and NCCL's watchdog holds the old ones until it next
+    looks, in real time. Waiting for that keeps peak memory the same in every run."""
+    link.settle()
+    c10d: Any = torch.distributed.distributed_c10d
+    for group in list(c10d._world.pg_map):
+        for backend in map(group._get_backend, group._device_types):
+            if isinstance(backend, c10d.ProcessGroupNCCL):
+                group._wait_for_pending_works()
+
+
 class _Steps:
     """A step ends with each update by the lead optimizer, so several optimizers make one step."""
 
@@ -59,7 +70,11 @@ class _Steps:
             self._end_step()
 
     def after_backward(self) -> None:
-        if self._lead is None and not tags.find_owners_once():
+        if self._lead is not None:
+            return
+        if torch.nn.parallel.DistributedDataParallel in tags.find_owners_once():
+            _let_watchdogs_catch_up()
+        if Optimizer not in tags.find_owners_once():
             link.notice("The script has no torch optimizer, so each backward pass ends a step.")
             self._end_step()
 

@@ -44,11 +44,11 @@ def tag(owners: Iterable[Optimizer | torch.nn.Module]) -> None:
         link.emit("tag", address, use)
 
 
-def _find_owners(*_: object) -> bool:
-    """Tags what every model and optimizer holds, which is slow. True if there is an optimizer."""
+def _find_owners(*_: object) -> frozenset[type]:
+    """Tags what every model and optimizer holds, which is slow, and returns their classes."""
     owners = [item for item in gc.get_objects() if issubclass(type(item), _OWNERS)]
     tag(owners)
-    return any(isinstance(owner, Optimizer) for owner in owners)
+    return frozenset(base for kind in set(map(type, owners)) for base in kind.__mro__)
 
 
 find_owners_once = functools.cache(_find_owners)
