@@ -89,6 +89,8 @@ def _bars_of(run: Run) -> pl.DataFrame:
 def streams_figure(run: Run) -> Figure:
     bars = _bars_of(run)
     names = lanes(bars)
+    # No bar is drawn thinner than a pixel, so the kinds with most time go on top.
+    bars = bars.sort(pl.sum("length").over("kind"), "kind", "start")
     traces = [
         {
             "type": "bar",
@@ -103,7 +105,7 @@ def streams_figure(run: Run) -> Figure:
             "hovertemplate": "%{hovertext}<br>%{customdata:.3f} ms<extra></extra>",
             "marker": {"color": COLOURS[str(kind)], "line": {"width": 0}},
         }
-        for (kind,), rows in bars.sort("kind", "start").group_by("kind", maintain_order=True)
+        for (kind,), rows in bars.group_by("kind", maintain_order=True)
     ]
     lanes_axis = {
         "categoryarray": list(names.values())[::-1],
