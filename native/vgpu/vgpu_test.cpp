@@ -59,7 +59,7 @@ void play_engine(int socket) {
       heard.push_back(line);
     }
     line.clear();
-    if (write(socket, answer.data(), answer.size()) < 0) return;
+    if (send(socket, answer.data(), answer.size(), MSG_NOSIGNAL) < 0) return;
   }
 }
 
