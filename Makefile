@@ -7,9 +7,11 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CPP := $(filter %.cpp %.h,$(NATIVE))
 SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build demo test test-full lint native-test bench
+.PHONY: build frameworks demo test test-full lint native-test bench
 
 build: $(VENV)/.built
+
+frameworks: build/frameworks/.ready
 
 demo: build
 	gpupath sim --gpus 128 --html build/demo.html examples/fsdp_llama.py \
@@ -19,7 +21,7 @@ demo: build
 test: lint native-test
 	pytest -n 2 --dist loadfile
 
-test-full: test
+test-full: test frameworks
 	pytest -m full
 	for name in collective_model flow_engine sim_speed torchtitan_rows; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
@@ -58,6 +60,11 @@ $(VENV)/.tools: requirements-dev.txt
 	@echo "Installing PyTorch and the tools into $(VENV), which takes a few minutes" >&2
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt >&2
+	touch $@
+
+build/frameworks/.ready: examples/requirements.txt | $(VENV)/.tools
+	python scripts/borrowing_venv.py $(@D) -r $<
+	cd $(@D) && bin/python $(CURDIR)/examples/titan/make_assets.py >&2
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)

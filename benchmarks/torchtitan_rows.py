@@ -9,28 +9,14 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TITAN = ROOT / "examples" / "titan"
-WORK = ROOT / "build" / "torchtitan"
-PYTHON = WORK / "env" / "bin" / "python"
+WORK = ROOT / "build" / "frameworks"
+PYTHON = WORK / "bin" / "python"
 PUBLISHED = {8: (5762, 82.4), 128: (5605, 67.0)}  # By GPUs: tokens a second a GPU, and GiB.
 TIMEOUT_S = 1800
-
-
-def set_up() -> None:
-    """An environment of its own, which borrows this one's PyTorch."""
-    if (WORK / "assets").exists():
-        return
-    venv.create(WORK / "env", with_pip=True)
-    [packages] = (WORK / "env").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    install = ["-m", "pip", "install", "--quiet", "-r", TITAN / "requirements.txt"]
-    for words in (install, [TITAN / "make_assets.py"]):
-        subprocess.run([PYTHON, *words], cwd=WORK, stdout=sys.stderr, check=True, timeout=TIMEOUT_S)
 
 
 def logged(gpus: int, *, expandable: bool) -> tuple[float, float]:
@@ -55,7 +41,7 @@ def logged(gpus: int, *, expandable: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    set_up()
+    subprocess.run(["make", "-s", "frameworks"], cwd=ROOT, check=True, timeout=TIMEOUT_S)
     result = {}
     for gpus, (published_rate, published_gib) in PUBLISHED.items():
         for mode in ("expandable", "default"):

@@ -39,6 +39,13 @@ def examples():
 
 
 @pytest.fixture(scope="session")
+def frameworks():
+    """A Python with examples/requirements.txt. torchtitan's assets lie in its environment."""
+    subprocess.run(["make", "-s", "frameworks"], cwd=ROOT, check=True, timeout=1800)
+    return ROOT / "build" / "frameworks" / "bin" / "python"
+
+
+@pytest.fixture(scope="session")
 def sim(tmp_path_factory):
     """Runs the installed `gpupath sim`. `source`, if given, is saved as train.py."""
 
