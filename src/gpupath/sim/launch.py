@@ -37,6 +37,11 @@ class Launch:
     def argv(self) -> list[str]:
         return [self.interpreter.executable, *self.command.python_arguments]
 
+    @property
+    def compiled(self) -> Path:
+        """The compilers' caches, which outlast an upgrade of gpupath."""
+        return self.built.parent / f"compiled-{self.interpreter.torch_version}"
+
     def environment(self, rank: int, socket: int | None) -> dict[str, str]:
         """With no socket to the engine, the rank runs unobserved and untimed."""
         cluster = self.cluster
@@ -68,6 +73,6 @@ class Launch:
             **({} if socket is None else {"GPUPATH_VGPU_TIMED": "1"}),
             hooks.SETTINGS_VARIABLE: json.dumps(settings),
             # What compilers learn from the virtual GPU must not reach a real run's cache.
-            "TORCHINDUCTOR_CACHE_DIR": str(self.built / "compiled" / "inductor"),
-            "TRITON_CACHE_DIR": str(self.built / "compiled" / "triton"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self.compiled / "inductor"),
+            "TRITON_CACHE_DIR": str(self.compiled / "triton"),
         }

@@ -136,8 +136,8 @@ def _run_ranks(
 ) -> Outcome:
     ranks = list(conversation.engine.hosts)
     cap_bytes = options.host_memory_bytes or host_memory.default_cap_bytes(len(ranks))
-    (compiled := launch.built / "compiled").mkdir(exist_ok=True)
-    allowances = Allowances((*options.allow_write, compiled), options.allow_network)
+    launch.compiled.mkdir(exist_ok=True)
+    allowances = Allowances((*options.allow_write, launch.compiled), options.allow_network)
     with (
         tempfile.TemporaryDirectory(prefix="run-", dir=cache_folder()) as scratch,
         Isolation(allowances, Path(scratch)) as isolation,
