@@ -56,7 +56,7 @@ def without_operators(recording):
         (lambda _: b'{"status": "ok"}', "not a gpupath recording"),
         (lambda _: gzip.compress(b"[" * 100_000), "not a gpupath recording"),
         (lambda good: good[: len(good) // 2], "not a gpupath recording"),
-        (lambda good: edited(good, lambda r: r.update(version=2)), "version 2.*upgrade"),
+        (lambda good: edited(good, lambda r: r.update(version=99)), "version 99.*upgrade"),
         (lambda good: edited(good, lambda r: r.update(programs=[])), "damaged"),
         (lambda good: edited(good, lambda r: r["programs"][0].update(rank=99)), "damaged"),
         (lambda good: edited(good, without_operators), "damaged"),

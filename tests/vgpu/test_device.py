@@ -44,7 +44,7 @@ def test_large_floats_pass_sanity_checks(run):
 
 def test_a_random_mask_picks_its_share_and_is_warned_of(run):
     assert run.printed("masked_share") == [pytest.approx(0.15, abs=0.002)]
-    assert any("A shape comes from values" in line for line in run.result["warnings"])
+    assert any("a shape comes from values" in line for line in run.result["warnings"])
 
 
 def test_infinities_that_are_meant_stay(run):

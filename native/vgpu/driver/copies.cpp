@@ -4,6 +4,7 @@
 #include "../control.h"
 #include "../json.h"
 #include "memory.h"
+#include "peers.h"
 #include "recorder.h"
 #include "streams.h"
 
@@ -32,6 +33,12 @@ VGPU_API Status cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* 
   if (on_host || is_real(bytes)) std::memmove(to, from, bytes);
   if (on_host) return CUDA_SUCCESS;
 
+  const std::string* pulled_from = peer_behind(from);
+  if (const std::string* peer = pulled_from != nullptr ? pulled_from : peer_behind(to)) {
+    const std::string fields = json::fields(json::Raw{*peer}, pulled_from != nullptr, bytes);
+    gpupath_submit(stream, "peer_copy", fields.c_str());
+    return CUDA_SUCCESS;
+  }
   const char* direction = !to_device ? "to_host" : from_device ? "on_device" : "to_device";
   const bool is_pageable = source == kPageable || target == kPageable;
   gpupath_submit(stream, "copy", json::fields(direction, bytes, is_pageable).c_str());

@@ -43,8 +43,12 @@ inline at::Tensor on_cpu(const at::Tensor& tensor) {
 class MadeUp {
  public:
   void add(const at::Tensor& tensor) {
+    if (is_plain(tensor)) add(address_of(tensor));
+  }
+
+  void add(uintptr_t address) {
     const std::lock_guard lock(mutex_);
-    if (is_plain(tensor)) blocks_.insert(address_of(tensor));
+    blocks_.insert(address);
   }
 
   void forget(uintptr_t address) {

@@ -21,6 +21,8 @@ thread_local std::string kernel_arguments;
 thread_local size_t described_depth = 0;
 
 AllocationTracker allocations;
+// Tells the hooks that a made-up value has reached the host, or has sized a tensor.
+void (*on_made_up)(bool is_shape) = [](bool) {};
 
 bool is_backward_step(const at::RecordFunction& function) {
   return std::string_view(function.name()).starts_with("autograd::engine::evaluate_function");
@@ -65,12 +67,25 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   return nullptr;
 }
 
+// Copies launch no kernel, yet they carry made-up values along.
+void follow_copy(const Frame& frame) {
+  const std::string_view name = frame.function->name();
+  if (name == "aten::_local_scalar_dense") {
+    if (made_up().contains(frame.arguments[0].toTensor())) on_made_up(false);
+  } else if (name == "aten::copy_" && frame.arguments[1].isTensor()) {
+    const at::Tensor& target = frame.arguments[0].toTensor();
+    if (!is_small(target) || !made_up().contains(frame.arguments[1].toTensor())) return;
+    target.is_cuda() ? made_up().add(target) : on_made_up(false);
+  }
+}
+
 void leave(const at::RecordFunction& function, at::ObserverContext* /*context*/) {
   // Labels need not nest, and can end on another thread.
   const auto found = std::ranges::find(std::views::reverse(frames), &function, &Frame::function);
   if (found == frames.rend()) return;
   const Frame frame = std::move(*found);
   frames.erase(std::next(found).base());
+  if (frame.is_operator) follow_copy(frame);
   if (frame.kernels.empty()) return;
 
   if (!function.operator_name().has_value()) {
@@ -163,11 +178,7 @@ void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack
   launched(stream.stream(), "cub::DeviceSelect", nullptr);
   stream.synchronize();
   const bool is_made_up = made_up().contains(input);
-  if (is_made_up) {
-    gpupath_notice(
-        "A shape comes from values that were not computed, as in x[mask] with a mask made from "
-        "large floats. The work and memory that follow from it may be far off.");
-  }
+  if (is_made_up) on_made_up(true);
 
   const Unobserved unobserved;
   *(stack->end() - std::ssize(op.schema().arguments())) = on_cpu(input);
@@ -227,6 +238,13 @@ extern "C" void gpupath_observer_describe_kernels(const char* arguments) {
   observer::kernel_arguments = arguments != nullptr ? arguments : "";
   observer::described_depth = observer::frames.size();
 }
+
+extern "C" void gpupath_observer_on_made_up(void (*callback)(bool is_shape)) {
+  observer::on_made_up = callback;
+}
+
+// `block` is the address of a tensor's storage.
+extern "C" void gpupath_observer_make_up(uintptr_t block) { observer::made_up().add(block); }
 
 extern "C" void gpupath_observer_finish() { observer::allocations.note_peak(); }
 

@@ -49,14 +49,21 @@ def step_times_s(track: Track) -> list[float]:
     return [(end - start) / NS_PER_S for start, end in itertools.pairwise(track.step_ends_ns)]
 
 
+def steady_steps(timeline: Timeline) -> list[int]:
+    """The steps that only train, if any do. The first may still warm up, so it is a last resort."""
+    steps = range(min(len(track.step_ends_ns) for track in timeline.tracks) - 1)
+    plain = [step for step in steps if not any(step in t.unsteady_steps for t in timeline.tracks)]
+    return [step for step in plain if step] or plain or list(steps[1:] or steps)
+
+
 def steady_step(timeline: Timeline) -> int | None:
-    """The index of the median step, leaving out the first, which may still warm up."""
-    steps = min(len(track.step_ends_ns) for track in timeline.tracks) - 1
-    if steps < 1:
+    """The index of the median of the steady steps."""
+    times_s = step_times_s(timeline.tracks[0])
+    steps = steady_steps(timeline)
+    if not steps:
         return None
-    times_s = step_times_s(timeline.tracks[0])[:steps]
-    first = 1 if steps > 1 else 0
-    return times_s.index(statistics.median_low(times_s[first:]), first)
+    median_s = statistics.median_low(times_s[step] for step in steps)
+    return next(step for step in steps if times_s[step] == median_s)
 
 
 def window_ns(track: Track, step: int | None) -> tuple[int, int]:

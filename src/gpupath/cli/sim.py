@@ -29,6 +29,9 @@ def sim(
     gpu: Annotated[str | None, _flag("KIND", "Another kind of GPU in the same cluster.")] = None,
     power_limit: Annotated[float | None, _flag("WATTS", "Each GPU's power limit.")] = None,
     steps: Annotated[int | None, _flag("N", "Stop the script after N whole steps.")] = None,
+    loader_time: Annotated[
+        float, _flag("SECONDS", "How long one worker takes to load a batch.")
+    ] = 0,
     python: Annotated[str | None, _flag("PATH", "The Python of the script's environment.")] = None,
     live: Annotated[str, _flag("all|RANKS", "More ranks to run, such as 1,8-11.")] = "",
     allow_write: Annotated[
@@ -57,6 +60,7 @@ def sim(
         gpu=gpu,
         power_limit_w=power_limit,
         steps=steps,
+        loader_time_s=loader_time,
         python=python,
         live=_parse_ranks(live),
         allow_write=allow_write or (),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from gpupath.analysis.steps import Breakdown, step_times_s
+from gpupath.analysis.steps import Breakdown, steady_steps, step_times_s
 from gpupath.analysis.traffic import Traffic
 from gpupath.cluster import Cluster
 from gpupath.collectives import unmeasured_parts
@@ -70,11 +70,14 @@ def about_result(timeline: Timeline, step: int | None, breakdown: Breakdown) -> 
         )
         return
     times_s = step_times_s(timeline.tracks[0])
-    mean_s = statistics.fmean(times_s[1:] or times_s)
+    steady_s = [times_s[index] for index in steady_steps(timeline)]
+    mean_s = statistics.fmean(steady_s)
+    if any(step in track.unsteady_steps for track in timeline.tracks):
+        yield "Every step seems to evaluate or to save as well, so the step time includes that."
     if abs(mean_s - times_s[step]) > _UNEVEN_SHARE * times_s[step]:
         yield (
             f"The steps differ: the report is of the median, the mean is {format_seconds(mean_s)} "
-            f"and the longest {format_seconds(max(times_s[1:]))}."
+            f"and the longest {format_seconds(max(steady_s))}."
         )
     if breakdown.host_bound_s > _HOST_BOUND_SHARE * times_s[step]:
         yield (

@@ -56,6 +56,19 @@ class Cohort:
             self._siblings[group] = tuple(found)
         return self._siblings[group]
 
+    def peer_pairs(self, group: Ranks, member: int, pulls: bool) -> tuple[Ranks, ...]:
+        """The source and destination of the live rank's copy with `member`, then of the same copy
+        by the cohort's other ranks, each with the member as far on in its own group."""
+        shift = member - group.index(self.rank)
+        ours = set(self.ranks)
+        pairs = sorted(
+            (rank != self.rank, rank, each[(place + shift) % len(each)])
+            for each in (group, *self.siblings_of(group))
+            for place, rank in enumerate(each)
+            if rank in ours
+        )
+        return tuple((peer, rank) if pulls else (rank, peer) for _, rank, peer in pairs)
+
 
 def _by_shifts(cluster: Cluster, live_ranks: Ranks) -> list[int] | None:
     """If shifted copies of the live ranks tile the world, as a pipeline's do, each rank's twin."""

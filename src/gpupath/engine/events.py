@@ -82,6 +82,16 @@ class Exchange(_Event, tag="exchange"):
     parts: tuple[tuple[bool, Count, Count], ...]  # Whether it sends, the peer, the bytes.
 
 
+class PeerCopy(_Event, tag="peer_copy"):
+    """A copy engine moves bytes to or from the symmetric memory of another member of a group."""
+
+    stream: int
+    ranks: tuple[Count, ...]
+    member: Count
+    pulls: bool
+    size_bytes: Count
+
+
 class Record(_Event, tag="record"):
     """Marks a point in a stream. Each recording of a CUDA event is a new marker."""
 
@@ -180,6 +190,12 @@ class OutOfMemory(_Event, tag="out_of_memory"):
     holder: str
 
 
+class Aside(_Event, tag="aside"):
+    """The step that is running also does something that most do not."""
+
+    purpose: Literal["evaluation", "checkpoint"]
+
+
 class Refused(_Event, tag="refused"):
     """The script made a call that the virtual GPU does not emulate."""
 
@@ -203,9 +219,9 @@ class Clock(_Event, tag="clock"):
     pass
 
 
-Command = Kernel | Copy | Memset | Collective | Exchange | Record | Wait | StepEnd
+Command = Kernel | Copy | Memset | Collective | Exchange | PeerCopy | Record | Wait | StepEnd
 Sync = SyncStream | SyncEvent | SyncDevice
 MemoryRemark = Allocate | Free | Tag | Updating | Reserved | PeakAllocated | Held | OutOfMemory
-Remark = MemoryRemark | Refused | Notice
+Remark = MemoryRemark | Aside | Refused | Notice
 Event = HostWork | Operator | Group | Communicator | Command | Sync | Offer | Fetch | Remark
 Question = Query | Clock

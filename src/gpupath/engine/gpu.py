@@ -43,6 +43,7 @@ class Part:
 @dataclass(frozen=True, slots=True)
 class Communicate:
     parts: tuple[Part, ...]
+    uses_sms: bool = True  # Or else a copy engine.
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +168,7 @@ class VirtualGpu:
         arrived_ns = self._agenda.now_ns
         parts_left = len(work.parts)
         # NCCL's kernel holds its SMs from now on, even while it waits for a late peer.
-        sms = max(self._alone(part).sms for part in work.parts)
+        sms = max(self._alone(part).sms for part in work.parts) if work.uses_sms else 0
         self._hold_sms(sms)
 
         def done(part: Part, completion: Completion) -> None:

@@ -25,6 +25,14 @@ class History:
         self.remarks.append(remark)
         self._moments.append((host_ns, len(self._kernel_streams)))
 
+    def steps_with_asides(self) -> frozenset[int]:
+        step, found = -1, set()
+        for remark in self.remarks:
+            step += isinstance(remark, ev.StepEnd)
+            if isinstance(remark, ev.Aside):
+                found.add(step)
+        return frozenset(found)
+
     def remark_times_ns(self) -> Iterator[int]:
         """When the GPU reached each remark. The host may have made it a whole pass earlier."""
         ends_ns: dict[int, deque[int]] = defaultdict(deque)

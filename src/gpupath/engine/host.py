@@ -69,6 +69,7 @@ class Host:
         self._communicators: dict[int, Meeting] = {}
         self._groups: list[Ranks] = []  # Those that this rank is in.
         self._sibling_pairs = functools.cache(sibling_pairs)
+        self._peer_pairs = functools.cache(cohort.peer_pairs)
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
         self._wait: tuple[Callable[[], bool], Callable[[], None]] | None = None
@@ -166,6 +167,11 @@ class Host:
             case ev.Exchange():
                 meeting = self._communicators[command.communicator]
                 return Communicate(tuple(self._part(meeting, *part) for part in command.parts))
+            case ev.PeerCopy():
+                pairs = self._peer_pairs(command.ranks, command.member, command.pulls)
+                own = Meeting(pairs[0], (self.cohort.rank,))  # The peer takes no part.
+                part = Part(own, Call("send_recv", command.size_bytes), pairs[1:])
+                return Communicate((part,), uses_sms=False)
             case ev.StepEnd():
                 self._remark(command)
                 self._step_markers.append(next(self._own_markers))

@@ -50,6 +50,7 @@ def _track(cluster: Cluster, host: Host, history: History) -> Track:
         peak_flops_per_s=gpu.bf16_tflops * 1e12,
         step_ends_ns=tuple(host.step_ends_ns),
         end_ns=max([host.clock_ns, *(operation.end_ns for operation in history.operations)]),
+        unsteady_steps=history.steps_with_asides(),
     )
 
 

@@ -14,7 +14,7 @@ from gpupath.files import write_atomically
 from gpupath.units import GIB, format_bytes
 
 FORMAT = "gpupath recording"
-VERSION = 1
+VERSION = 2  # Version 1 has fewer kinds of event, and reads as it is.
 MAX_UNPACKED_BYTES = GIB
 
 Status = Literal["ok", "out_of_memory", "failed"]
@@ -81,10 +81,10 @@ def load_recording(path: Path) -> Recording:
         raise InputError(not_ours) from error
     if header.format != FORMAT:
         raise InputError(not_ours)
-    if header.version != VERSION:
+    if not 1 <= header.version <= VERSION:
         raise InputError(
-            f"{path} is a version {header.version} recording, and this gpupath reads version "
-            f"{VERSION}; upgrade gpupath"
+            f"{path} is a version {header.version} recording, and this gpupath reads up to "
+            f"version {VERSION}; upgrade gpupath"
         )
     try:
         return msgspec.json.decode(content, type=Recording)

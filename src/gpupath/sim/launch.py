@@ -8,6 +8,7 @@ from pathlib import Path
 from gpupath.cluster import Cluster
 from gpupath.sim import hooks
 from gpupath.sim.command import Command
+from gpupath.sim.options import Options
 from gpupath.vgpu.environment import OBSERVER, prepend, virtual_gpu_environment
 from gpupath.vgpu.interpreter import Interpreter
 
@@ -32,6 +33,7 @@ class Launch:
     interpreter: Interpreter
     built: Path  # The libraries made for this interpreter's PyTorch.
     base_environment: Mapping[str, str]
+    options: Options
 
     @property
     def argv(self) -> list[str]:
@@ -62,6 +64,7 @@ class Launch:
             "local_rank": place["LOCAL_RANK"],
             "world_size": cluster.world_size,
             "socket": socket,
+            "loader_time_s": self.options.loader_time_s,
             "observer": str(self.built / OBSERVER),
         }
         base = _DEFAULTS | dict(self.base_environment)

@@ -15,6 +15,7 @@ class Options:
     gpu: str | None = None
     power_limit_w: float | None = None
     steps: int | None = None
+    loader_time_s: float = 0
     python: str | None = None
     live: Sequence[int] | Literal["all"] = ()
     allow_write: Sequence[Path] = ()

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from gpupath.engine.prediction import Run
 
 MAX_LIVE_RANKS = 64
+MAX_LOADER_TIME_S = 3600
 
 
 def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launch:
@@ -46,6 +47,10 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
     ):
         if value is not None and not value >= 1:
             raise InputError(f"{flag} is {value:g}; give 1 or more")
+    if not 0 <= options.loader_time_s <= MAX_LOADER_TIME_S:
+        raise InputError(
+            f"--loader-time is {options.loader_time_s:g}; give 0 to {MAX_LOADER_TIME_S} s"
+        )
     command = parse_command(words)
     cluster = _load_cluster(command, options)
     environment = {**os.environ, **command.environment}
@@ -57,7 +62,12 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
         command.target if command.is_module else None,
     )
     return Launch(
-        command, cluster, interpreter, build_for(interpreter, listener.progress), environment
+        command,
+        cluster,
+        interpreter,
+        build_for(interpreter, listener.progress),
+        environment,
+        options,
     )
 
 

@@ -34,6 +34,7 @@ class Track:
     peak_flops_per_s: float
     step_ends_ns: tuple[int, ...]
     end_ns: int
+    unsteady_steps: frozenset[int] = frozenset()  # Those that also evaluate or save.
 
 
 class Operation(NamedTuple):

@@ -14,9 +14,11 @@ import torch
 from . import link
 
 INDUCTOR_MODULE = "torch._inductor.runtime.triton_heuristics"
+CODEGEN_MODULE = "torch._inductor.codegen.triton"
 TRITON_MODULE = "triton.runtime.jit"
 
 Describe = Callable[[bytes | None], None]
+MakeUp = Callable[[ctypes.c_size_t], None]
 
 _SMALL_BYTES = 256 << 10
 _ONE = {
@@ -41,7 +43,7 @@ def _describing(describe: Describe, arguments: dict[str, int]) -> Iterator[None]
         describe(None)
 
 
-def _fill_if_small(result: Any) -> None:
+def _fill_if_small(result: Any, make_up: MakeUp) -> None:
     """As for any operator that is not run: floats read 1 and integers 0."""
     if (
         isinstance(result, torch.Tensor)
@@ -50,6 +52,7 @@ def _fill_if_small(result: Any) -> None:
     ):
         pattern = _ONE.get(result.dtype, bytes(result.element_size()))
         ctypes.memmove(result.data_ptr(), pattern * result.numel(), result.nbytes)
+        make_up(ctypes.c_size_t(result.untyped_storage().data_ptr()))
 
 
 def _multiplies(function: Any) -> bool:
@@ -81,9 +84,15 @@ def _bytes_of_generated(kernel: Any, values: Iterable[Any]) -> dict[str, int]:
     return {"moved_bytes": round(share * passed_bytes)}
 
 
-def hook_inductor(describe: Describe) -> None:
+def count_bytes() -> None:
+    """Inductor does so for a kernel that it might benchmark. Left on, the setting also prints."""
     config: Any = importlib.import_module("torch._inductor.config")
-    config.benchmark_kernel = True  # It then counts each kernel's bytes.
+    kernel = importlib.import_module(CODEGEN_MODULE).TritonKernel
+    kernel.codegen_kernel = config.patch(benchmark_kernel=True)(kernel.codegen_kernel)
+
+
+def hook_inductor(describe: Describe, make_up: MakeUp) -> None:
+    config: Any = importlib.import_module("torch._inductor.config")
     tuner = importlib.import_module(INDUCTOR_MODULE).CachingAutotuner
     _stop_tuning(config, tuner)
     run = tuner.run
@@ -98,7 +107,7 @@ def hook_inductor(describe: Describe) -> None:
             if name.startswith("in_out_ptr") or (
                 name.startswith("out_ptr") and name not in updated
             ):
-                _fill_if_small(value)
+                _fill_if_small(value, make_up)
         return result
 
     tuner.run = run_described

@@ -1,12 +1,17 @@
 """The preloaded virtual GPU, through the C interface of native/vgpu/control.h."""
 
+import contextlib
+import contextvars
 import ctypes
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _library = ctypes.CDLL(None)
 _library.gpupath_ask.restype = ctypes.c_char_p
+_library.gpupath_hold.restype = ctypes.c_bool
 _library.gpupath_clock_ns.restype = ctypes.c_int64
+
+_is_sleep_free = contextvars.ContextVar("is_sleep_free", default=False)
 
 
 def attach(socket: int) -> None:
@@ -27,8 +32,16 @@ def ask(*event: object) -> bytes:
     return answer
 
 
-def mark_step(stream: int) -> None:
-    _library.gpupath_submit(ctypes.c_void_p(stream), b"step", b"")
+def submit(stream: int, tag: str, *fields: object) -> None:
+    """Queue a command on a stream."""
+    _library.gpupath_submit(
+        ctypes.c_void_p(stream), tag.encode(), json.dumps(fields)[1:-1].encode()
+    )
+
+
+def hold(holder: str, size_bytes: int) -> bool:
+    """Count more device memory, or less. False if it does not fit."""
+    return bool(_library.gpupath_hold(holder.encode(), ctypes.c_int64(size_bytes)))
 
 
 def announce_communicator(ranks: Sequence[int], rank: int) -> None:
@@ -42,7 +55,17 @@ def clock_ns() -> int:
 
 
 def sleep_ns(duration_ns: int) -> None:
-    _library.gpupath_sleep_ns(ctypes.c_int64(duration_ns))
+    if not _is_sleep_free.get():
+        _library.gpupath_sleep_ns(ctypes.c_int64(duration_ns))
+
+
+@contextlib.contextmanager
+def sleeping_for_free() -> Iterator[None]:
+    token = _is_sleep_free.set(True)
+    try:
+        yield
+    finally:
+        _is_sleep_free.reset(token)
 
 
 def settle() -> None:

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import json
 import os
+from typing import Any
 
 from . import SETTINGS_VARIABLE, clocks, link
 from .imports import after_import
@@ -15,13 +16,14 @@ def start() -> None:
     is_timed = settings["socket"] is not None
 
     def hook_torch() -> None:
-        from . import checkpoints, groups, shortcuts
+        from . import checkpoints, groups, shortcuts, symmetric
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
         after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
         after_import(checkpoints.PLANNER_MODULE, checkpoints.accept_mirrored_plans)
+        after_import(symmetric.MODULE, symmetric.install)
         if is_timed:
-            _observe(settings["observer"])
+            _observe(settings)
 
     if is_timed:
         link.attach(settings["socket"])
@@ -29,13 +31,14 @@ def start() -> None:
     after_import("torch", hook_torch)
 
 
-def _observe(library: str) -> None:
+def _observe(settings: dict[str, Any]) -> None:
     import torch
 
-    from . import compiled, steps, tags
+    from . import asides, compiled, loader, steering, steps, tags
 
-    observer = ctypes.CDLL(library)
+    observer = ctypes.CDLL(settings["observer"])
     observer.gpupath_observer_start()
+    observer.gpupath_observer_on_made_up(steering.on_made_up)
 
     def track_allocations() -> None:
         if torch.cuda.get_allocator_backend() != "native":
@@ -50,8 +53,13 @@ def _observe(library: str) -> None:
         link.settle()
 
     atexit.register(finish)
-    steps.install(finish)
+    loading = loader.Loading(settings["loader_time_s"])
+    loading.install()
+    steps.install(finish, loading.begin_step)
     tags.install()
+    asides.install()
+    make_up = observer.gpupath_observer_make_up
     describe = observer.gpupath_observer_describe_kernels
-    after_import(compiled.INDUCTOR_MODULE, lambda: compiled.hook_inductor(describe))
+    after_import(compiled.INDUCTOR_MODULE, lambda: compiled.hook_inductor(describe, make_up))
+    after_import(compiled.CODEGEN_MODULE, compiled.count_bytes)
     after_import(compiled.TRITON_MODULE, lambda: compiled.hook_triton(describe))

@@ -46,8 +46,9 @@ def _let_watchdogs_catch_up() -> None:
 class _Steps:
     """A step ends with each update by the lead optimizer, so several optimizers make one step."""
 
-    def __init__(self, finish: Callable[[], None]) -> None:
+    def __init__(self, finish: Callable[[], None], begin_step: Callable[[], None]) -> None:
         self._finish = finish
+        self._begin_step = begin_step
         self._lead: int | None = None
         self._since_lead: Counter[int] = Counter()
 
@@ -80,8 +81,9 @@ class _Steps:
 
     def _end_step(self) -> None:
         stream = torch.cuda.current_stream().cuda_stream if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-        link.mark_step(stream)
+        link.submit(stream, "step")
         self.stop_if_asked()
+        self._begin_step()
 
     def stop_if_asked(self) -> None:
         if link.ask("may_go_on") != b"stop":
@@ -97,8 +99,8 @@ def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
     return _disable_dynamo(lambda *arguments: hook(*arguments))
 
 
-def install(finish: Callable[[], None]) -> None:
-    steps = _Steps(finish)
+def install(finish: Callable[[], None], begin_step: Callable[[], None]) -> None:
+    steps = _Steps(finish, begin_step)
     register_optimizer_step_pre_hook(_untraced(steps.before_update))
     register_optimizer_step_post_hook(_untraced(steps.after_update))
 

@@ -1,0 +1,147 @@
+"""Warns, with the script's file and line, when a value that was not computed steers it.
+
+Printing a loss is harmless, and comparing it is not. The source tells which a line does: the
+value is followed through the assignments of its function, and through `return` to the caller.
+"""
+
+import ast
+import ctypes
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+from . import link
+
+_HOOKS = os.path.dirname(__file__)  # noqa: PTH120
+_INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
+_STANDARD = sysconfig.get_path("stdlib")
+# What these say of a made-up value is what they would say in a healthy run.
+_HARMLESS_CALLS = frozenset({"isnan", "isinf", "isfinite", "isinstance", "len", "hasattr", "size"})
+_HARMLESS_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device", "requires_grad"})
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def _script_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first. The script may itself be an installed package."""
+    main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
+    while frame:
+        path = frame.f_code.co_filename
+        is_library = path.startswith((_STANDARD, _HOOKS, "<")) or any(x in path for x in _INSTALLED)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not is_library or package == main.partition(".")[0]:
+            yield frame
+        frame = frame.f_back
+
+
+def _place(frame: FrameType) -> str:
+    path = frame.f_code.co_filename
+    return f"{path.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"  # noqa: PTH109
+
+
+@functools.cache
+def _parse(path: str) -> ast.AST:
+    try:
+        return ast.parse("".join(linecache.getlines(path)))
+    except SyntaxError:  # The file has changed, or is not Python.
+        return ast.parse("")
+
+
+def _spans(node: ast.expr | ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, _FUNCTIONS):
+            yield child
+            yield from _own_nodes(child)
+
+
+def _uses(node: ast.AST, names: set[str]) -> bool:
+    """Whether an expression's value depends on that of one of `names`."""
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in _HARMLESS_CALLS:
+            return False
+        case ast.Attribute(attr=name) if name in _HARMLESS_ATTRIBUTES:
+            return False
+        case ast.Compare(ops=[ast.Is() | ast.IsNot() | ast.In() | ast.NotIn()]):
+            return False
+        case ast.Name() | ast.Attribute() | ast.Subscript() if ast.unparse(node) in names:
+            return True
+    return any(_uses(child, names) for child in ast.iter_child_nodes(node))
+
+
+def _assigned(node: ast.AST) -> tuple[list[ast.expr], ast.expr] | None:
+    match node:
+        case ast.Assign(targets, value):
+            return [x for t in targets for x in getattr(t, "elts", [t])], value
+        case ast.AugAssign() | ast.AnnAssign() | ast.NamedExpr() if node.value:
+            return [node.target], node.value
+    return None
+
+
+def _deciders(node: ast.AST) -> list[ast.expr]:
+    """The parts of a node that choose what runs, or on how much."""
+    match node:
+        case ast.If(test) | ast.While(test) | ast.IfExp(test):
+            return [test]
+        case ast.Call(ast.Name("range"), arguments):
+            return arguments
+        case ast.Slice(lower, upper):
+            return [bound for bound in (lower, upper) if bound]
+    return []
+
+
+@functools.cache
+def _follow(path: str, line: int) -> tuple[int | None, bool]:
+    """The line that a value read at `line` steers, if any, and whether it is returned."""
+    around = (x for x in ast.walk(_parse(path)) if isinstance(x, _FUNCTIONS) and _spans(x, line))
+    nodes = list(_own_nodes(max(around, key=lambda x: x.lineno, default=_parse(path))))
+    assignments = list(filter(None, map(_assigned, nodes)))
+    names: set[str] = set()
+
+    def is_made_up(value: ast.expr) -> bool:
+        if _spans(value, line):  # It is read here, unless all that it names is harmless.
+            named = {x.id for x in ast.walk(value) if isinstance(x, ast.Name)}
+            return _uses(value, named)
+        return _uses(value, names)
+
+    while (
+        more := {
+            ast.unparse(target)
+            for targets, value in assignments
+            if is_made_up(value)
+            for target in targets
+        }
+        - names
+    ):
+        names |= more
+    steered = (x.lineno for node in nodes for x in _deciders(node) if is_made_up(x))
+    returns = (node.value for node in nodes if isinstance(node, ast.Return) and node.value)
+    return next(steered, None), any(map(is_made_up, returns))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_bool)  # type: ignore[untyped-decorator]
+def on_made_up(is_shape: bool) -> None:
+    """The observer calls this when such a value reaches the host, or sizes a tensor."""
+    frames = _script_frames(sys._getframe().f_back)
+    if is_shape:
+        place = next((f"{_place(frame)}: a" for frame in frames), "A")
+        link.notice(
+            f"{place} shape comes from values that were not computed, as in x[mask] with a mask "
+            "made from large floats. The work and memory that follow from it may be far off."
+        )
+        return
+    for frame in frames:
+        steered, is_returned = _follow(frame.f_code.co_filename, frame.f_lineno)
+        if steered:
+            link.notice(
+                f"{_place(frame).rpartition(':')[0]}:{steered}: a value that was not computed, "
+                "such as a loss, steers the script here. A real run may go another way."
+            )
+        if steered or not is_returned:
+            return

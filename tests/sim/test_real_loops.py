@@ -1,0 +1,98 @@
+"""What real training loops do besides training: load, evaluate, save, and branch on a loss."""
+
+import re
+import textwrap
+
+import pytest
+
+SOURCE = textwrap.dedent("""
+    import json, math, time, torch
+    from torch.utils.data import DataLoader
+
+    class Slow(torch.utils.data.Dataset):
+        def __len__(self):
+            return 99
+        def __getitem__(self, index):
+            time.sleep(0.01)
+            return index
+
+    model = torch.nn.Linear(8192, 8192, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters())
+    x = torch.empty(8192, 8192, device="cuda")
+
+    def evaluate():
+        model.eval()
+        total = 0
+        with torch.no_grad():
+            for _ in range(20):
+                total += model(x).mean().item()
+        model.train()
+        return total / 20
+
+    best = math.inf
+    for step, _ in zip(range(7), DataLoader(Slow())):
+        loss = model(x).mean()
+        loss.backward()
+        optimizer.step()
+        value = loss.item()
+        if math.isnan(value) or not torch.isfinite(loss):
+            break
+        if step % 2:
+            print(value, loss.item())
+        if loss < 0.01:  # steers
+            break
+        if step in (1, 3):
+            score = evaluate()
+            if score < best:  # steers
+                best = score
+        if step == 4:
+            torch.save(model.state_dict(), "model.pt")
+    if torch.arange(5, device="cuda").sum().item() == 10:
+        kept = x[0][x.mean(0) > 0]  # shapes
+
+    def pace_s(workers):
+        batches = iter(DataLoader(range(99), num_workers=workers))
+        start_s = time.perf_counter()
+        for _ in range(10):
+            next(batches)
+            time.sleep(0.01)
+        return (time.perf_counter() - start_s) / 10
+
+    print("pace_s", json.dumps([pace_s(0), pace_s(2)]))
+""")
+
+
+def lines_marked(mark):
+    return [n for n, line in enumerate(SOURCE.splitlines(), 1) if line.endswith(f"# {mark}")]
+
+
+def lines_warned(run, words):
+    found = (re.match(rf"train.py:(\d+): {words}", line) for line in run.result["warnings"])
+    return [int(match[1]) for match in found if match]
+
+
+@pytest.fixture(scope="module")
+def run(sim):
+    run = sim("--gpus", 1, "--loader-time", 0.1, "train.py", source=SOURCE)
+    assert run.status == 0, run.output
+    return run
+
+
+def test_steps_that_evaluate_or_save_are_not_steady(run):
+    _, evaluates, plain, evaluates_again, saves, last = run.result["step_times_s"]
+    assert min(evaluates, evaluates_again, saves) > 1.05 * plain
+    assert run.result["step_time_s"] == min(plain, last)
+    assert not any("steps differ" in line for line in run.result["warnings"])
+
+
+def test_loading_takes_the_given_time_and_no_other(run):
+    assert run.result["breakdown"]["idle_s"] == pytest.approx(0.1, rel=0.01)
+
+
+def test_workers_load_side_by_side_and_behind_the_script(run):
+    assert run.printed("pace_s") == [pytest.approx([0.11, 0.051], rel=0.02)]
+
+
+def test_only_values_that_steer_are_warned_of_by_line(run):
+    assert lines_warned(run, "a value that was not computed") == lines_marked("steers")
+    assert lines_warned(run, "a shape comes from") == lines_marked("shapes")
