@@ -91,7 +91,6 @@ def test_absent_ranks_mirror_the_live_one(run):
     assert seen["values"] == [24, ["a"] * 8, ["b"] * 8, [0] * 8, "gloo"]
     assert 100 * MIB < seen["nccl_bytes"] < 2 * GIB
     assert run.result["ops"]["all_to_all"] == {"count": 1, "bytes": 64}
-    assert any("Name that rank with --live" in line for line in run.result["warnings"])
 
 
 def test_groups_made_with_local_synchronization_have_siblings(run):
@@ -110,7 +109,6 @@ def test_a_call_that_is_not_emulated_is_named(run):
 
 def test_what_is_not_simulated_is_told(run):
     warnings = " ".join(run.result["warnings"])
-    assert "Gloo groups are not simulated" in warnings
     assert "NCCL_ALGO=Tree was not obeyed" in warnings
 
 

@@ -34,6 +34,9 @@ def sim(
     ] = 0,
     python: Annotated[str | None, _flag("PATH", "The Python of the script's environment.")] = None,
     live: Annotated[str, _flag("all|RANKS", "More ranks to run, such as 1,8-11.")] = "",
+    expert_skew: Annotated[
+        float, _flag("F", "The busiest expert-parallel rank gets F times the mean load.")
+    ] = 1,
     allow_write: Annotated[
         list[Path] | None, _flag("DIR", "Keep what the script writes there. Repeatable.")
     ] = None,
@@ -63,6 +66,7 @@ def sim(
         loader_time_s=loader_time,
         python=python,
         live=_parse_ranks(live),
+        expert_skew=expert_skew,
         allow_write=allow_write or (),
         allow_network=allow_network,
         host_memory_bytes=parse_bytes(host_memory, "--host-memory") if host_memory else None,

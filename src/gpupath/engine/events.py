@@ -72,6 +72,9 @@ class Collective(_Event, tag="collective"):
     size_bytes: Count  # The whole buffer, summed over the calls.
     root: Count
     calls: Count  # More than one if they were coalesced.
+    # For an all-to-all with uneven splits, the bytes to and from each member.
+    sent_bytes: tuple[Count, ...] = ()
+    received_bytes: tuple[Count, ...] = ()
 
 
 class Exchange(_Event, tag="exchange"):

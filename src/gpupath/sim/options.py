@@ -18,6 +18,7 @@ class Options:
     loader_time_s: float = 0
     python: str | None = None
     live: Sequence[int] | Literal["all"] = ()
+    expert_skew: float = 1
     allow_write: Sequence[Path] = ()
     allow_network: bool = False
     host_memory_bytes: int | None = None

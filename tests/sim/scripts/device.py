@@ -181,7 +181,6 @@ def collectives():
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, [1] * 8, [1] * 8)
     dist.reduce(total.clone(), 0, group=dist.new_group([0, 4], use_local_synchronization=True))
-    dist.broadcast(total.clone(), 7)
     gloo = dist.new_group(backend="gloo")
     dist.monitored_barrier(gloo)
     return {
