@@ -16,7 +16,7 @@ endfunction()
 
 add_vgpu_library(vgpu_driver libcuda.so.1 ${driver_sources})
 add_vgpu_library(vgpu_nvml libnvidia-ml.so.1 ${CMAKE_CURRENT_BINARY_DIR}/nothing.cpp)
-add_vgpu_library(vgpu_runtime libgpupath_cuda13.so ${runtime_sources})
+add_vgpu_library(vgpu_runtime libgpupath_runtime.so ${runtime_sources})
 target_link_libraries(vgpu_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(vgpu_nvml PRIVATE vgpu_driver)
 target_link_libraries(vgpu_runtime PRIVATE vgpu_driver)

@@ -14,8 +14,8 @@ SCRIPT = Path(__file__).parent.parent / "sim" / "scripts" / "device.py"
 
 
 @pytest.fixture(scope="module")
-def run(sim):
-    run = sim("--gpus", 8, "--record", "run.rec", SCRIPT)
+def run(sim, python):
+    run = sim("--python", python, "--gpus", 8, "--record", "run.rec", SCRIPT)
     assert run.status == 0, run.output
     return run
 
@@ -120,7 +120,10 @@ def test_peaks_are_pytorchs_own(run):
 @pytest.mark.parametrize("backend", ["cudnn", "flash", "efficient"])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_attention_is_seen_by_backend(operators, backend, direction):
-    assert f"aten::_{backend}_attention_{direction}" in {op.name for op in operators}
+    # Older releases launch cuDNN's from the operator around these.
+    outer = "aten::_scaled_dot_product_cudnn_attention" + "_backward" * (direction == "backward")
+    names = {f"aten::_{backend}_attention_{direction}", *[outer] * (backend == "cudnn")}
+    assert names & {op.name for op in operators}
 
 
 @pytest.mark.parametrize(("math", "itemsize"), [("fp64", 8), ("fp32", 4), ("fp16", 2)])

@@ -19,14 +19,20 @@ SOURCES = sorted(
 )
 HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_v2.h", "cublasLt.h", "cudnn.h", "nccl.h")
 STRUCTURES = {
-    "DeviceProperties": "cudaDeviceProp",
+    "DeviceProperties12": "cudaDeviceProp",
+    "DeviceProperties13": "cudaDeviceProp",
     "FunctionAttributes": "cudaFuncAttributes",
-    "PointerAttributes": "cudaPointerAttributes",
+    "PointerAttributesHead": "cudaPointerAttributes",
     "RuntimeLaunchConfig": "cudaLaunchConfig_t",
     "LaunchConfig": "CUlaunchConfig",
     "HeuristicResult": "cublasLtMatmulHeuristicResult_t",
     "UniqueId": "ncclUniqueId",
     "Uuid": "CUuuid",
+}
+# By CUDA's major, what its oldest wheels do not declare. The driver is always that of CUDA 13.
+ABSENT = {
+    13: re.compile("cudaProfiler"),
+    12: re.compile("cudaProfiler|cu[A-Z]|CUDA_R_4F|nccl(AlltoAll|Gather|Scatter)"),
 }
 # Ours may leave out trailing parameters. The rest must travel in the same registers.
 SAME_CALL = """
@@ -52,19 +58,21 @@ def address_of(name):
     return f"[]<class {', class '.join(types)}>({pointer}) {{ return f; }}(&::{name})"
 
 
-def checks_for(text):
+def checks_for(text, absent):
     functions = set(re.findall(r"VGPU_API [\w *]+?[ *]((?:cu|nccl)\w+)\(", text))
     functions |= set(re.findall(r"VGPU_HARMLESS\(((?:cu|nccl)\w+)\)", text))
     checks = [
         f"same_call({address_of(name)}, &vgpu::our_{name})"
         for name in sorted(functions)
-        if not name.startswith("cudaProfiler")  # No wheel declares these two.
+        if not absent.match(name)
     ]
     for name, value in re.findall(r"\b((?:CU[A-Z]*_|nccl[A-Z])\w+) = (\d+)\b", text):
-        checks.append(f"static_cast<int>(::{name}) == {value}")
+        if not absent.match(name):
+            checks.append(f"static_cast<int>(::{name}) == {value}")
     for ours, body in re.findall(r"struct (\w+) \{(.*?)\n\};", text, re.DOTALL):
         if theirs := STRUCTURES.get(ours):
-            checks.append(f"sizeof(vgpu::{ours}) == sizeof({theirs})")
+            relation = "<=" if ours.endswith("Head") else "=="
+            checks.append(f"sizeof(vgpu::{ours}) {relation} sizeof({theirs})")
             checks += [
                 f"offsetof(vgpu::{ours}, {field}) == offsetof({theirs}, {field})"
                 for field in re.findall(r"(\w+)(?:\[\d+\])?[,;]", body)
@@ -73,10 +81,10 @@ def checks_for(text):
     return functions, checks
 
 
-def compile_beside_real_headers(source, folder):
+def compile_beside_real_headers(source, folder, interpreter):
     paths = [source, NATIVE / "driver_api.h", *source.parent.glob("*.h")]
     included = "".join(path.read_text() for path in paths)
-    functions, checks = checks_for(included)
+    functions, checks = checks_for(included, ABSENT[interpreter.cuda_major])
     lines = [
         # The headers of the narrow floats need the toolkit, and no call takes one by value.
         # cuda_runtime.h adds only C++ overloads.
@@ -84,20 +92,23 @@ def compile_beside_real_headers(source, folder):
         "struct __half; struct __nv_bfloat16;",
         *(f"#include <{name}>" for name in ("tuple", "utility", *HEADERS)),
         SAME_CALL,
-        *(f"#define {name} our_{name}" for name in functions),
+        *(f"#undef {name}\n#define {name} our_{name}" for name in functions),
         *(f'#include "{path}"' for path in paths),
         *(f"#undef {name}" for name in functions),
         *(f"static_assert({check});" for check in checks),
     ]
     (folder / "check.cpp").write_text("\n".join(lines))
-    includes = [NATIVE / "observer", *inspect_interpreter(sys.executable).nvidia_files("*/include")]
+    includes = [NATIVE / "observer", *interpreter.nvidia_files("*/include")]
     command = ["c++", "-std=c++20", "-fsyntax-only", "-w", *(f"-I{path}" for path in includes)]
     return subprocess.run([*command, folder / "check.cpp"], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
-def test_calls_constants_and_layouts_match(source, tmp_path):
-    compiled = compile_beside_real_headers(source, tmp_path)
+def test_calls_constants_and_layouts_match(source, tmp_path, python):
+    interpreter = inspect_interpreter(python)
+    if source.stem in {f"cudart_{major}" for major in ABSENT.keys() - {interpreter.cuda_major}}:
+        pytest.skip("it is for the other CUDA")
+    compiled = compile_beside_real_headers(source, tmp_path, interpreter)
     assert compiled.returncode == 0, re.findall(r"error: .*\n.*", compiled.stderr)
 
 
@@ -112,7 +123,8 @@ def test_calls_constants_and_layouts_match(source, tmp_path):
 def test_a_wrong_declaration_is_caught(wrong, tmp_path):
     source = tmp_path / "wrong.cpp"
     source.write_text(f'#include "{NATIVE}/driver_api.h"\nnamespace vgpu {{\n{wrong}\n}}\n')
-    assert "static assertion failed" in compile_beside_real_headers(source, tmp_path).stderr
+    compiled = compile_beside_real_headers(source, tmp_path, inspect_interpreter(sys.executable))
+    assert "static assertion failed" in compiled.stderr
 
 
 def test_preloaded_libraries_export_only_c_symbols():

@@ -57,10 +57,9 @@ void map_or_exit(void* pointer, size_t bytes, int protection, int flags) {
 }
 
 // Replace the pages of a reserved range with untouched ones.
-Status remap(void* pointer, size_t bytes, int protection) {
+void remap(void* pointer, size_t bytes, int protection) {
   map_or_exit(pointer, bytes, protection, MAP_FIXED);
   madvise(pointer, bytes, MADV_NOHUGEPAGE);  // Or touching one scalar would commit 2 MiB.
-  return CUDA_SUCCESS;
 }
 
 Status reserve(void** pointer, size_t bytes) {
@@ -121,7 +120,8 @@ VGPU_API Status cuMemAlloc_v2(void** pointer, size_t bytes) {
     give_back(bytes);
     return status;
   }
-  return remap(*pointer, bytes, PROT_READ | PROT_WRITE);
+  remap(*pointer, bytes, PROT_READ | PROT_WRITE);
+  return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuMemFree_v2(void* pointer) {
@@ -168,13 +168,15 @@ VGPU_API Status cuMemMap(void* pointer, size_t bytes, size_t /*offset*/, uint64_
                          uint64_t /*flags*/) {
   const auto lock = lock_driver();
   if (!contains(memory().device, pointer)) return CUDA_ERROR_INVALID_VALUE;
-  return remap(pointer, bytes, PROT_READ | PROT_WRITE);
+  remap(pointer, bytes, PROT_READ | PROT_WRITE);
+  return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuMemUnmap(void* pointer, size_t bytes) {
   const auto lock = lock_driver();
   if (!contains(memory().device, pointer)) return CUDA_ERROR_INVALID_VALUE;
-  return remap(pointer, bytes, PROT_NONE);
+  remap(pointer, bytes, PROT_NONE);
+  return CUDA_SUCCESS;
 }
 
 VGPU_HARMLESS(cuMemSetAccess)

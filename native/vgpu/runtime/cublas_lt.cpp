@@ -29,7 +29,13 @@ struct HeuristicResult {
   int unused[4];
 };
 
-VGPU_API size_t cublasLtGetVersion() { return 130100; }
+VGPU_API BlasStatus cublasLtCreate(void** handle) {
+  static char the_handle;
+  *handle = &the_handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+VGPU_HARMLESS(cublasLtDestroy)
 
 VGPU_API BlasStatus cublasLtMatmulDescCreate(MatmulDescriptor** descriptor, ComputeType compute) {
   *descriptor = new MatmulDescriptor{.compute = compute};

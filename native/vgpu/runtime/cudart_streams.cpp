@@ -70,15 +70,9 @@ VGPU_API Status cudaStreamEndCapture(Stream* stream, Graph** graph) {
   return remember(DRIVER(cuStreamEndCapture)(stream, graph));
 }
 
-VGPU_API Status cudaStreamGetCaptureInfo(Stream* stream, int* capturing, uint64_t* id,
-                                         Graph** graph, const void** dependencies,
-                                         const void** edges, size_t* dependency_count) {
-  return DRIVER(cuStreamGetCaptureInfo_v3)(stream, capturing, id, graph, dependencies, edges,
-                                           dependency_count);
-}
-
 VGPU_API Status cudaStreamIsCapturing(Stream* stream, int* capturing) {
-  return cudaStreamGetCaptureInfo(stream, capturing, nullptr, nullptr, nullptr, nullptr, nullptr);
+  return DRIVER(cuStreamGetCaptureInfo_v3)(stream, capturing, nullptr, nullptr, nullptr, nullptr,
+                                           nullptr);
 }
 
 VGPU_API Status cudaGraphGetNodes(Graph* graph, void** nodes, size_t* count) {

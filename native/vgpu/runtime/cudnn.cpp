@@ -1,7 +1,5 @@
 // cuDNN offers one engine for every graph. Its descriptors keep nothing, since the observer reads
 // shapes from the operator that calls it.
-#include <algorithm>
-
 #include "driver.h"
 
 namespace vgpu {
@@ -29,7 +27,6 @@ struct DnnHandle {
 
 namespace {
 
-constexpr int kVersion[] = {9, 24, 0};
 constexpr int64_t kLibraryBytes = int64_t{64} << 20;  // The kernels that cuDNN loads.
 
 DnnStatus run(const char* call, const DnnHandle* handle) {
@@ -60,15 +57,6 @@ int64_t integer_attribute(int attribute) {
 }
 
 }  // namespace
-
-VGPU_API size_t cudnnGetVersion() { return kVersion[0] * 10000 + kVersion[1] * 100 + kVersion[2]; }
-
-VGPU_API size_t cudnnGetCudartVersion() { return kCudaVersion; }
-
-VGPU_API DnnStatus cudnnGetProperty(int part, int* value) {
-  *value = kVersion[std::clamp(part, 0, 2)];
-  return CUDNN_STATUS_SUCCESS;
-}
 
 VGPU_API const char* cudnnGetErrorString(DnnStatus status) {
   return status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED

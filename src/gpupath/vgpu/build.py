@@ -85,7 +85,8 @@ def _acquire(lock: IO[str]) -> None:
 def _build(interpreter: Interpreter, compiler: list[str], folder: Path) -> None:
     source = installed_folder() / "source" / "observer"
     torch = interpreter.torch_folder
-    cuda_headers = interpreter.nvidia_files("*/include/cuda_runtime.h")[-1].parent
+    cuda_headers = interpreter.cuda_headers
+    assert cuda_headers
     _run(
         f"compile the observer; {_COMPILER_MEND}",
         # NDEBUG must match the wheel, since it changes the layout of PyTorch's classes.

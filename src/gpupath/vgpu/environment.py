@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpupath.cluster.gpus import Gpu
 
-RUNTIME = "libgpupath_cuda13.so"
+RUNTIME = "libgpupath_runtime.so"
 REFUSALS = "libgpupath_refusals.so"
 OBSERVER = "libgpupath_observer.so"
 

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from gpupath.errors import InputError
 
-_OLDEST_TORCH = (2, 11)
-_CUDA_MAJOR = "13"
+_OLDEST_TORCH = (2, 7)
+_CUDA_MAJORS = ("12", "13")
 _TIMEOUT_S = 60
-_MEND = "install the stock CUDA 13 build (pip install torch), or name another Python with --python"
+_MEND = (
+    "install a stock CUDA 12 or 13 build (pip install torch), or name another Python with --python"
+)
 
 # Importing torch takes seconds, and all that we need stands in one of its files.
 _PROBE = """
@@ -38,11 +40,18 @@ class Interpreter:
     executable: str
     torch_version: str
     torch_commit: str
+    cuda_major: int
     torch_folder: Path
     nvidia_folders: tuple[Path, ...]  # Where the wheels of CUDA's libraries lie.
 
     def nvidia_files(self, pattern: str) -> list[Path]:
         return sorted(path for folder in self.nvidia_folders for path in folder.glob(pattern))
+
+    @property
+    def cuda_headers(self) -> Path | None:
+        """Those of PyTorch's own CUDA: an environment may hold the wheels of both."""
+        wheel = "cuda_runtime" if self.cuda_major == 12 else f"cu{self.cuda_major}"
+        return next((p.parent for p in self.nvidia_files(f"{wheel}/include/cuda_runtime.h")), None)
 
 
 def inspect_interpreter(python: str, module: str | None = None) -> Interpreter:
@@ -67,7 +76,7 @@ def inspect_interpreter(python: str, module: str | None = None) -> Interpreter:
         raise InputError(f"{has}, a build without CUDA. No GPU is needed, but {_MEND}")
     if tuple(map(int, re.findall(r"\d+", found["version"])[:2])) < _OLDEST_TORCH:
         raise InputError(f"{has}, older than {'.'.join(map(str, _OLDEST_TORCH))}; {_MEND}")
-    if found["cuda"].partition(".")[0] != _CUDA_MAJOR:
+    if found["cuda"].partition(".")[0] not in _CUDA_MAJORS:
         raise InputError(f"{has} for CUDA {found['cuda']}, which is not supported; {_MEND}")
     if found["missing"]:
         raise InputError(f"{python} has no module {module}; install it, or check --python")
@@ -75,9 +84,10 @@ def inspect_interpreter(python: str, module: str | None = None) -> Interpreter:
         found["executable"],
         found["version"],
         found["commit"],
+        int(found["cuda"].partition(".")[0]),
         Path(found["torch"]),
         tuple(map(Path, found["nvidia"])),
     )
-    if not interpreter.nvidia_files("*/include/cuda_runtime.h"):
+    if not interpreter.cuda_headers:
         raise InputError(f"{has} without pip's CUDA libraries beside it; {_MEND}")
     return interpreter

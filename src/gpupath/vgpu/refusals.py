@@ -26,7 +26,7 @@ LIBRARIES = re.compile(
 
 _CALL = re.compile(rf"({'|'.join(_NOT_SUPPORTED)})(?!File)[A-Z]\w*")
 # These need no GPU and return no status, so the real ones serve.
-_PURE = re.compile(r"(Error|Status)(String|Name)|Get(Version|Property)")
+_PURE = re.compile(r"(Error|Status)(String|Name)|Get(Cudart)?Version|GetProperty")
 
 
 def driver_calls(cuda_header: str) -> list[str]:
