@@ -67,6 +67,11 @@ build/frameworks/.ready: examples/requirements.txt | $(VENV)/.tools
 	cd $(@D) && bin/python $(CURDIR)/examples/titan/make_assets.py >&2
 	touch $@
 
+build/oldest/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.7.0 numpy >&2
+	touch $@
+
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/package -e . >&2
 	touch $@

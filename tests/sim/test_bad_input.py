@@ -36,7 +36,7 @@ def test_bad_input_names_the_mend(sim, words, mend):
     [
         ("2.13.0+cpu", None, "a build without CUDA"),
         ("2.4.0", "12.1", "older than"),
-        ("2.14.1", "12.8", "for CUDA 12.8"),
+        ("2.7.1", "11.8", "for CUDA 11.8"),
     ],
 )
 def test_an_unsupported_pytorch_is_named(sim, tmp_path, version, cuda, cause):
