@@ -1,93 +1,79 @@
-"""What to run, from a script, a module or a pasted torchrun line."""
+"""What to run, from a script, a module, or a pasted torchrun or deepspeed line."""
 
+import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from gpupath.errors import InputError
+from gpupath.sim.deepspeed_line import parse_deepspeed
+from gpupath.sim.job import (
+    Command,
+    parse_count,
+    parse_target,
+    take_flags,
+    visible_gpus,
+)
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON = re.compile(r"python[\d.]*")
-_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
-# All of torchrun's other flags take a value.
 _SWITCHES = ("standalone", "m", "module", "no-python", "run-path", "use-env", "virtual-local-rank")
-_USAGE = "give a script, -m MODULE or a torchrun line, after gpupath's own flags"
 
 
-@dataclass(frozen=True)
-class Command:
-    target: str
-    arguments: tuple[str, ...]
-    is_module: bool = False
-    environment: dict[str, str] = field(default_factory=dict)
-    python: str | None = None  # If the line names one by its path.
-    nodes: int | None = None
-    gpus_per_node: int | None = None
-
-    @property
-    def python_arguments(self) -> tuple[str, ...]:
-        return (*(["-m"] if self.is_module else []), self.target, *self.arguments)
-
-
-def parse_command(words: Sequence[str]) -> Command:
+def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The NAME=VALUE words that start a line, and the rest."""
     rest = list(words)
-    environment = {}
+    assigned = {}
     while rest and (assignment := _ASSIGNMENT.fullmatch(rest[0])):
-        environment[assignment[1]] = assignment[2]
+        assigned[assignment[1]] = assignment[2]
         del rest[0]
+    return assigned, rest
+
+
+def parse_command(words: Sequence[str], environment: Mapping[str, str] | None = None) -> Command:
+    """`environment` is the line's, where that is not this process's."""
+    assigned, rest = split_assignments(words)
+    program = rest[0] if rest else ""
     python = None
-    if rest and _PYTHON.fullmatch(Path(rest[0]).name):
-        python = rest[0] if "/" in rest[0] else None
+    if _PYTHON.fullmatch(Path(program).name):
+        python = program if "/" in program else None
         del rest[: 2 if rest[1:2] == ["-u"] else 1]
-
-    if rest and Path(rest[0]).name == "torchrun":
-        command = _parse_torchrun(rest[1:])
-    elif len(rest) > 1 and rest[0] == "-m" and rest[1] in _TORCHRUN_MODULES:
-        command = _parse_torchrun(rest[2:])
-    elif rest[:1] == ["-m"]:
-        command = _parse_target(rest[1:], is_module=True)
-    else:
-        command = _parse_target(rest, is_module=False)
-    return replace(command, environment=environment, python=python)
+    elif "/" in program and Path(program).name in ("torchrun", "deepspeed"):
+        beside = Path(program).with_name("python")
+        python = str(beside) if beside.exists() else None
+    # This machine's own CUDA_VISIBLE_DEVICES says nothing of the cluster.
+    command = _parse_program(rest, visible_gpus({**(environment or {}), **assigned}))
+    whole = {**(environment or os.environ), **assigned, **command.environment}
+    return replace(command, environment=whole, python=python)
 
 
-def _parse_target(words: list[str], *, is_module: bool) -> Command:
-    if not words:
-        raise InputError(f"nothing to run; {_USAGE}")
-    target, *arguments = words
-    if target.startswith("-"):
-        raise InputError(f"no such option: {target}; see `gpupath sim --help`")
-    if not is_module and not (Path(target).is_file() or Path(target, "__main__.py").is_file()):
-        raise InputError(f"there is no script {target} in {Path.cwd()}; {_USAGE}")
-    if not is_module and Path(target).suffix in (".sh", ".sbatch", ".slurm"):
-        raise InputError(f"{target} is a shell script; give the torchrun line that it holds")
-    return Command(target, tuple(arguments), is_module)
+def _parse_program(words: list[str], gpus: int | None) -> Command:
+    match words:
+        case ["-m", "torch.distributed.run", *rest]:
+            return _parse_torchrun(rest, gpus, adds_local_rank=False)
+        case ["-m", "torch.distributed.launch", *rest]:
+            return _parse_torchrun(rest, gpus, adds_local_rank=True)
+        case ["-m", "deepspeed.launcher.runner", *rest]:
+            return parse_deepspeed(rest, gpus)
+        case ["-m", *rest]:
+            return parse_target(rest, is_module=True)
+        case [program, *rest] if Path(program).name == "torchrun":
+            return _parse_torchrun(rest, gpus, adds_local_rank=False)
+        case [program, *rest] if Path(program).name == "deepspeed":
+            return parse_deepspeed(rest, gpus)
+    return parse_target(words, is_module=False)
 
 
-def _parse_torchrun(words: list[str]) -> Command:
-    flags: dict[str, str] = {}
-    while words and words[0].startswith("-"):
-        name, has_value, value = words.pop(0).lstrip("-").partition("=")
-        name = name.replace("_", "-")
-        if name and not has_value and name not in _SWITCHES:
-            if not words:
-                raise InputError(f"torchrun's --{name} needs a value")
-            value = words.pop(0)
-        # torchrun takes any unambiguous start of a flag, and people type --nproc.
-        flags["nproc-per-node" if name.startswith("np") else name] = value
-    if "no-python" in flags:
-        raise InputError("torchrun's --no-python is not supported; name the Python script itself")
-    command = _parse_target(words, is_module="m" in flags or "module" in flags)
-    per_node = flags.get("nproc-per-node", "gpu")
+def _parse_torchrun(words: list[str], gpus: int | None, *, adds_local_rank: bool) -> Command:
+    flags = take_flags("torchrun", words, _SWITCHES)
+    # torchrun takes any unambiguous start of a flag, and people type --nproc and --nnode.
+    per_node = next((value for name, value in flags.items() if name.startswith("np")), "gpu")
+    nodes = next((value for name, value in flags.items() if name.startswith("nn")), None)
+    if per_node not in ("gpu", "auto"):
+        gpus = parse_count("torchrun's --nproc-per-node", per_node)
     return replace(
-        command,
-        nodes=_count("nnodes", flags["nnodes"].rpartition(":")[2]) if "nnodes" in flags else None,
-        gpus_per_node=None if per_node in ("gpu", "auto") else _count("nproc-per-node", per_node),
+        parse_target(words, is_module="m" in flags or "module" in flags),
+        nodes=None if nodes is None else parse_count("torchrun's --nnodes", nodes.split(":")[-1]),
+        gpus_per_node=gpus,
+        local_rank_flag="--local-rank" if adds_local_rank and "use-env" not in flags else None,
     )
-
-
-def _count(flag: str, text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise InputError(f"torchrun's --{flag} is {text!r}; give a whole number above 0")
-    return int(text)

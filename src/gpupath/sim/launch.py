@@ -2,17 +2,25 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpupath.cluster import Cluster
 from gpupath.sim import hooks
-from gpupath.sim.command import Command
+from gpupath.sim.isolation import Isolation
+from gpupath.sim.job import Command
 from gpupath.sim.options import Options
+from gpupath.sim.rehearsal.outside import Rehearsal
 from gpupath.vgpu.environment import OBSERVER, prepend, virtual_gpu_environment
 from gpupath.vgpu.interpreter import Interpreter
 
-_DEFAULTS = {"OMP_NUM_THREADS": "1", "MASTER_PORT": "29500", "PYTHONHASHSEED": "0"}
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",
+    "MASTER_PORT": "29500",
+    "PYTHONHASHSEED": "0",
+    # The threads with which transformers loads weights would reach the GPU in no fixed order.
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+}
 _REQUIRED = {
     "MASTER_ADDR": "127.0.0.1",
     "PYTHONUNBUFFERED": "1",
@@ -34,10 +42,22 @@ class Launch:
     built: Path  # The libraries made for this interpreter's PyTorch.
     base_environment: Mapping[str, str]
     options: Options
+    preparation: Rehearsal | None = None  # A shell script that makes files for the job.
+
+    def prepared_in(self, isolation: Isolation) -> "Launch":
+        """Files last only as long as their isolation, and their names may differ each time."""
+        if self.preparation is None:
+            return self
+        command = self.preparation.run_in(isolation, show=lambda _: None)
+        return replace(self, command=command, base_environment=command.environment)
 
     @property
     def argv(self) -> list[str]:
-        return [self.interpreter.executable, *self.command.python_arguments]
+        return self.argv_of(0)
+
+    def argv_of(self, rank: int) -> list[str]:
+        local_rank = self.cluster.ranks_on(self.cluster.host_of(rank)).index(rank)
+        return [self.interpreter.executable, *self.command.python_arguments_on(local_rank)]
 
     @property
     def compiled(self) -> Path:
@@ -59,6 +79,21 @@ class Launch:
             "GROUP_RANK": host,
             "GROUP_WORLD_SIZE": cluster.host_of(cluster.world_size - 1) + 1,
         }
+        # DeepSpeed's names.
+        place |= {
+            "LOCAL_SIZE": len(neighbours),
+            "CROSS_RANK": host,
+            "CROSS_SIZE": place["GROUP_WORLD_SIZE"],
+        }
+        if self.command.is_slurm_task:
+            place |= {
+                "SLURM_PROCID": rank,
+                "SLURM_LOCALID": place["LOCAL_RANK"],
+                "SLURM_NODEID": host,
+                "SLURM_NTASKS": cluster.world_size,
+            }
+        elif "SLURM_STEP_ID" in self.base_environment:
+            place |= {"SLURM_PROCID": host, "SLURM_NODEID": host}
         settings = {
             "rank": rank,
             "local_rank": place["LOCAL_RANK"],

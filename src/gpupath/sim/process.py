@@ -25,7 +25,7 @@ class RankProcess:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                isolation.command(launch.argv),
+                isolation.command(launch.argv_of(rank), launch.command.folder),
                 env={**launch.environment(rank, theirs.fileno()), **isolation.environment},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

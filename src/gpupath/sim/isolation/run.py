@@ -75,13 +75,14 @@ class Isolation:
         """The variables to add to each command's environment."""
         return self._variables
 
-    def command(self, argv: Sequence[str]) -> list[str]:
-        """A command line that becomes `argv` inside: same pid, folder, environment and open files.
+    def command(self, argv: Sequence[str], folder: str | None = None) -> list[str]:
+        """A command line that becomes `argv` inside: same pid, environment and open files.
 
+        It starts in `folder`, which need exist only inside, or else in the same one.
         All commands share one view of the files. Each is killed when the thread that started it
         ends, so start them from one that lasts.
         """
-        return [*stage_command("enter", asdict(self._way_in)), *argv]
+        return [*stage_command("enter", asdict(self._way_in) | {"folder": folder}), *argv]
 
     def discarded(self) -> list[Path]:
         """The real paths whose changes are thrown away. Ask during the run or after it."""

@@ -35,13 +35,17 @@ def _original_environment() -> dict[bytes, bytes]:
 
 
 def _confine(
-    namespaces: list[str], root: str | None, landlock_folders: list[str] | None, network: bool
+    namespaces: list[str],
+    root: str | None,
+    landlock_folders: list[str] | None,
+    network: bool,
+    folder: str | None,
 ) -> None:
-    here = Path.cwd()
+    here = folder or Path.cwd()
     for fd in [os.open(namespace, os.O_RDONLY) for namespace in namespaces]:
         linux.call("setns", fd, 0)
     if root is not None:
         os.chroot(root)
-        os.chdir(here)
+    os.chdir(here)
     if landlock_folders is not None:
         landlock.restrict(landlock_folders, network=network)

@@ -1,0 +1,77 @@
+"""The job that a launch line starts, and the pieces that every launcher's line is read with."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpupath.errors import InputError
+
+USAGE = "give a script, -m MODULE or a launch line, after gpupath's own flags"
+
+
+@dataclass(frozen=True)
+class Command:
+    target: str
+    arguments: tuple[str, ...]
+    is_module: bool = False
+    environment: dict[str, str] = field(default_factory=dict)  # All of it.
+    folder: str | None = None  # Where it starts, if not here.
+    python: str | None = None  # If the line decides which.
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    local_rank_flag: str | None = None  # Some launchers put it before the script's arguments.
+    is_slurm_task: bool = False  # srun starts each rank, and not a launcher on each node.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_module_here(self) -> bool:
+        """Whether it is a module that a Python started from this process would find too."""
+        same_path = self.environment.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
+        return self.is_module and same_path and self.folder in (None, str(Path.cwd()))
+
+    @property
+    def python_arguments(self) -> tuple[str, ...]:
+        return self.python_arguments_on(0)
+
+    def python_arguments_on(self, local_rank: int) -> tuple[str, ...]:
+        added = [f"{self.local_rank_flag}={local_rank}"] if self.local_rank_flag else []
+        return (*(["-m"] if self.is_module else []), self.target, *added, *self.arguments)
+
+
+def parse_target(words: list[str], *, is_module: bool) -> Command:
+    if not words:
+        raise InputError(f"nothing to run; {USAGE}")
+    target, *arguments = words
+    if target.startswith("-"):
+        raise InputError(f"no such option: {target}; see `gpupath sim --help`")
+    if not is_module and not (Path(target).is_file() or Path(target, "__main__.py").is_file()):
+        raise InputError(f"there is no script {target} in {Path.cwd()}; {USAGE}")
+    return Command(target, tuple(arguments), is_module)
+
+
+def take_flags(launcher: str, words: list[str], switches: Collection[str]) -> dict[str, str]:
+    """Removes the flags from the front of `words`. All but `switches` take a value."""
+    flags = {}
+    while words and words[0].startswith("-"):
+        name, has_value, value = words.pop(0).lstrip("-").partition("=")
+        name = name.replace("_", "-")
+        if name and not has_value and name not in switches:
+            if not words:
+                raise InputError(f"{launcher}'s --{name} needs a value")
+            value = words.pop(0)
+        flags[name] = value
+    if "no-python" in flags:
+        raise InputError(f"{launcher}'s --no-python is not supported; name the Python script")
+    return flags
+
+
+def parse_count(flag: str, text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise InputError(f"{flag} is {text!r}; give a whole number above 0")
+    return int(text)
+
+
+def visible_gpus(environment: Mapping[str, str]) -> int | None:
+    listed = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return sum(gpu.strip() not in ("", "-1") for gpu in listed) or None
