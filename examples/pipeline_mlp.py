@@ -11,12 +11,21 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-SCHEDULES = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
+LAYERS_PER_RANK = 8
+SCHEDULES = {  # PyTorch's name, and where a rank's stages lie
+    "gpipe": ("ScheduleGPipe", "single"),
+    "1f1b": ("Schedule1F1B", "single"),
+    "interleaved": ("ScheduleInterleaved1F1B", "loop"),
+    "breadth-first": ("ScheduleLoopedBFS", "loop"),
+    "zero-bubble": ("ScheduleInterleavedZeroBubble", "loop"),
+    "zero-bubble-v": ("ScheduleZBVZeroBubble", "v"),
+    "dualpipe-v": ("ScheduleDualPipeV", "v"),
+}
 
 
 def main():
     ap = argparse.ArgumentParser(description=__doc__)
-    ap.add_argument("--stages", type=int, default=2)
+    ap.add_argument("--stages", type=int, default=2, help="ranks in a pipeline")
     ap.add_argument("--schedule", choices=SCHEDULES, default="1f1b")
     ap.add_argument("--microbatches", type=int, default=4)
     ap.add_argument("--width", type=int, default=4096)
@@ -30,19 +39,28 @@ def main():
     mesh = init_device_mesh("cuda", shape, mesh_dim_names=("pipeline", "shard"))
     index = mesh["pipeline"].get_local_rank()
 
-    layers = nn.Sequential(*(nn.Linear(args.width, args.width, device=device) for _ in range(8)))
-    fully_shard(layers, mesh=mesh["shard"])
-    stage = pipelining.PipelineStage(
-        layers, index, args.stages, device, group=mesh["pipeline"].get_group()
+    name, placement = SCHEDULES[args.schedule]
+    second = {"single": [], "loop": [args.stages + index], "v": [2 * args.stages - 1 - index]}
+    indices = [index, *second[placement]]
+    stages = []
+    for each in indices:
+        depth = range(LAYERS_PER_RANK // len(indices))
+        layers = nn.Sequential(*(nn.Linear(args.width, args.width, device=device) for _ in depth))
+        fully_shard(layers, mesh=mesh["shard"])
+        count, group = args.stages * len(indices), mesh["pipeline"].get_group()
+        stages.append(pipelining.PipelineStage(layers, each, count, device, group=group))
+    schedule = getattr(pipelining, name)(
+        stages[0] if placement == "single" else stages,
+        args.microbatches,
+        loss_fn=nn.functional.mse_loss,
     )
-    schedule = SCHEDULES[args.schedule](stage, args.microbatches, loss_fn=nn.functional.mse_loss)
-    optimizer = torch.optim.AdamW(layers.parameters())
+    optimizer = torch.optim.AdamW(p for stage in stages for p in stage.submod.parameters())
     batch = torch.randn(args.microbatches * 8192, args.width, device=device)
 
     for step in range(1, args.steps + 1):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        schedule.step(*[batch] * stage.is_first, target=batch if stage.is_last else None)
+        schedule.step(*[batch] * stages[0].is_first, target=batch if stages[-1].is_last else None)
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()

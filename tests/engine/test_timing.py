@@ -1,6 +1,7 @@
 """The engine on programs written by hand, and beside a plain twin."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -9,7 +10,7 @@ from gpupath.collectives import NcclSettings
 from gpupath.engine import events as ev
 from gpupath.engine import host as model
 from gpupath.engine.clock import to_ns
-from gpupath.engine.cohorts import RanksNeededError, form_cohorts
+from gpupath.engine.cohorts import RanksNeededError, form_cohorts, with_pipelines
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.ops import Gemm, Op
 from gpupath.engine.timing import Engine
@@ -216,10 +217,84 @@ def test_a_send_to_an_absent_rank_asks_for_the_whole_pipeline():
         ((0, 2), [0, 0, 2, 2, 0, 0, 2, 2]),
         ((0, 1, 4, 5), [0, 1, 0, 1, 4, 5, 4, 5]),
         ((0, 5), [0, 0, 0, 0, 0, 5, 5, 5]),
+        ((0, 1, 6, 7), [0, 1, 0, 1, 0, 1, 6, 7]),
     ],
 )
 def test_each_rank_follows_its_twin(live, twins):
     assert [cohort.rank for cohort in form_cohorts(load_cluster("dgx-h100"), live)] == twins
+
+
+@pytest.mark.parametrize("pipeline", [(0, 1), (0, 24), (0, 16, 32), (0, 12, 24, 36)])
+def test_with_mixed_gpus_each_rank_follows_its_own_stage_and_kind(examples, pipeline):
+    cluster = load_cluster(str(examples / "clusters" / "mixed.toml"))
+    live = with_pipelines(cluster, [0, 32], pipeline)
+    assert len(live) <= 2 * len(pipeline)
+    stride = pipeline[1]
+    for rank, cohort in enumerate(form_cohorts(cluster, live)):
+        assert cohort.rank // stride % len(pipeline) == rank // stride % len(pipeline)
+        assert cluster.gpu_of(cohort.rank) == cluster.gpu_of(rank)
+
+
+def pass_around(rank, ring, size_bytes):
+    place = ring.index(rank)
+    parts = (
+        (True, (place + 1) % len(ring), size_bytes),
+        (False, (place - 1) % len(ring), size_bytes),
+    )
+    return [ev.Communicator(0, ring), ev.Exchange(0, 0, parts), ev.SyncDevice()]
+
+
+def sent_bytes(engine):
+    sent = Counter()
+    for host in engine.hosts.values():
+        for transfer in filter(None, (op.transfer for op in host.history.operations)):
+            for source, destination, size_bytes in zip(*transfer.pairs(), strict=True):
+                sent[source, destination] += size_bytes
+    return sent
+
+
+def test_mirrored_rings_run_as_they_do_with_every_rank_live():
+    rings = [tuple(range(first, 32, 2)) for first in range(2)]
+    declared = [ev.Group(ring) for ring in rings]
+    one = run({0: declared + pass_around(0, rings[0], GIB)}, 32)
+    every = run({r: declared + pass_around(r, rings[r % 2], GIB) for r in range(32)}, 32)
+    slowest_ns = max(host.clock_ns for host in every.hosts.values())
+    assert one.hosts[0].clock_ns == pytest.approx(slowest_ns, rel=1e-3)
+    assert sent_bytes(one) == sent_bytes(every) == {(r, (r + 2) % 32): GIB for r in range(32)}
+
+
+@pytest.mark.parametrize(("live", "size_bytes"), [((0,), 4), ((0, 4), GIB)])
+def test_a_handshake_or_a_second_live_member_makes_a_ring_live(live, size_bytes):
+    ring = (0, 2, 4, 6)
+    with pytest.raises(RanksNeededError) as needed:
+        run({rank: [ev.Group(ring), *pass_around(rank, ring, size_bytes)] for rank in live})
+    assert needed.value.ranks == ring
+
+
+def test_with_no_group_of_its_own_a_pipeline_is_told_by_its_stride():
+    world = tuple(range(128))
+    with pytest.raises(RanksNeededError) as needed:
+        send = ev.Exchange(0, 0, ((True, 32, GIB),))
+        run({0: [ev.Group(world), ev.Communicator(0, world), send]}, 128)
+    assert needed.value.ranks == (0, 32, 64, 96)
+
+
+@pytest.mark.parametrize("dispatches", [True, False])
+def test_an_uneven_all_to_all_lasts_as_long_as_its_busiest_rank_needs(dispatches):
+    def all_to_all(*splits):
+        event = ev.Collective(0, 0, "all_to_all", sum(splits[0]), 0, 1, *splits)
+        return run({0: [ev.Communicator(0, tuple(range(8))), event]})
+
+    uneven, busiest = (2 * GIB,) * 2 + (GIB,) * 4 + (0, 0), (2 * GIB,) * 8
+    engine = all_to_all(*((uneven, busiest) if dispatches else (busiest, uneven)))
+    [even_ns] = durations_ns(all_to_all(busiest, busiest), "all_to_all")
+    assert durations_ns(engine, "all_to_all") == [pytest.approx(even_ns, rel=0.01)]
+    assert sent_bytes(engine) == {
+        (peer, expert) if dispatches else (expert, peer): uneven[expert]
+        for expert in range(6)
+        for peer in range(8)
+        if peer != expert
+    }
 
 
 def test_a_rank_that_never_joins_is_named():

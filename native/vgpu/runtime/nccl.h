@@ -1,6 +1,7 @@
 // What the parts of the virtual NCCL share.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -34,7 +35,13 @@ struct Communicator {
   int device;
   int64_t held_bytes;
   std::vector<int> live_peers;  // The other members that have a process of their own.
+  std::vector<int> twins = {};  // The member that each one follows; empty if all follow this one.
+  bool is_on_host = false;      // It is Gloo's, and only passes values.
+  bool has_met_absent_peer = false;
   std::map<std::string, uint64_t> payload_counts = {};
+  std::deque<std::string> recent_broadcasts = {};
+
+  bool is_live(int peer) const;
 };
 
 enum class Kind {
@@ -62,6 +69,8 @@ struct Call {
   int peer = 0;  // Or the root.
 
   size_t share_bytes() const;
+  // Whether each member has a share of the buffer.
+  bool is_shared_out() const;
 };
 
 // Give the calls of one group their results, where those are small enough to steer a program.

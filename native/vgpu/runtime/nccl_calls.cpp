@@ -1,5 +1,6 @@
 // NCCL's operations. The calls of a group become as few events as NCCL would launch kernels.
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -25,9 +26,11 @@ bool shares_kernel(const Call& a, const Call& b) {
   return is_point_to_point(a) ? is_point_to_point(b) : a.kind == b.kind && a.peer == b.peer;
 }
 
-void submit_collective(const Call& call, Kind kind, size_t bytes, int root, size_t calls) {
+void submit_collective(const Call& call, Kind kind, size_t bytes, int root, size_t calls,
+                       const std::string& more = "") {
   const std::string fields =
-      json::fields(call.communicator->id, kNames[static_cast<int>(kind)], bytes, root, calls);
+      json::fields(call.communicator->id, kNames[static_cast<int>(kind)], bytes, root, calls) +
+      more;
   gpupath_submit(call.stream, "collective", fields.c_str());
 }
 
@@ -35,10 +38,40 @@ void submit_collectives(std::span<const Call> calls) {
   const Call& first = calls.front();
   size_t bytes = 0;
   for (const Call& call : calls) bytes += call.share_bytes();
-  const bool is_whole = first.kind == Kind::kAllReduce || first.kind == Kind::kBroadcast ||
-                        first.kind == Kind::kReduce;
-  if (!is_whole) bytes *= first.communicator->size;
+  if (first.is_shared_out()) bytes *= first.communicator->size;
   submit_collective(first, first.kind, bytes, first.peer, calls.size());
+}
+
+void submit_all_to_all(std::span<const Call> calls) {
+  std::vector<size_t> sent(calls.front().communicator->size);
+  std::vector<size_t> received(sent.size());
+  for (const Call& call : calls) {
+    (call.kind == Kind::kSend ? sent : received).at(call.peer) += call.share_bytes();
+  }
+  std::string splits;
+  if (sent != received || std::ranges::count(sent, sent.front()) != std::ssize(sent)) {
+    json::append_list(splits += ',', sent);
+    json::append_list(splits += ',', received);
+  }
+  submit_collective(calls.front(), Kind::kAllToAll, std::reduce(sent.begin(), sent.end()), 0, 1,
+                    splits);
+}
+
+void submit_exchange(std::span<const Call> calls) {
+  Communicator& communicator = *calls.front().communicator;
+  std::string parts;
+  bool has_absent_peer = false;
+  json::append_each(parts, calls, [&](const Call& call) {
+    parts += json::array(call.kind == Kind::kSend, call.peer, call.share_bytes());
+    has_absent_peer |= !communicator.is_live(call.peer);
+  });
+  gpupath_submit(calls.front().stream, "exchange",
+                 json::fields(communicator.id, json::Raw{parts}).c_str());
+  // The run may have to start again with that peer. Waiting for the engine to get this far keeps
+  // the script from failing first, on values that never came.
+  if (has_absent_peer && !std::exchange(communicator.has_met_absent_peer, true)) {
+    gpupath_ask(json::array("clock").c_str());
+  }
 }
 
 // PyTorch builds some collectives from sends and receives. Only its operator's name tells them
@@ -50,9 +83,7 @@ void submit_point_to_point(std::span<const Call> calls) {
   const std::string_view name = observer != nullptr ? observer->collective_name() : "";
 
   if (name.starts_with("c10d::alltoall")) {
-    size_t bytes = 0;
-    for (const Call& call : calls) bytes += call.kind == Kind::kSend ? call.share_bytes() : 0;
-    submit_collective(first, Kind::kAllToAll, bytes, 0, 1);
+    submit_all_to_all(calls);
   } else if (name.starts_with("c10d::gather") || name.starts_with("c10d::scatter")) {
     const bool gathers = name.starts_with("c10d::gather");
     const bool is_root = gathers == (first.kind == Kind::kReceive);
@@ -60,12 +91,7 @@ void submit_point_to_point(std::span<const Call> calls) {
                       first.share_bytes() * communicator.size,
                       is_root ? communicator.member : first.peer, 1);
   } else {
-    std::string parts;
-    json::append_each(parts, calls, [&](const Call& call) {
-      parts += json::array(call.kind == Kind::kSend, call.peer, call.share_bytes());
-    });
-    gpupath_submit(first.stream, "exchange",
-                   json::fields(communicator.id, json::Raw{parts}).c_str());
+    submit_exchange(calls);
   }
 }
 
@@ -100,6 +126,11 @@ size_t Call::share_bytes() const {
     case ncclBfloat16: return count * 2;
     default: return count;
   }
+}
+
+bool Call::is_shared_out() const {
+  return kind != Kind::kAllReduce && kind != Kind::kBroadcast && kind != Kind::kReduce &&
+         !is_point_to_point(*this);
 }
 
 VGPU_API NcclStatus ncclGroupStart() {

@@ -1,5 +1,6 @@
 // NCCL's communicators. NCCL is never told who the members are, so the hooks announce them just
 // before PyTorch makes one.
+#include <algorithm>
 #include <atomic>
 #include <sstream>
 #include <utility>
@@ -21,32 +22,50 @@ constexpr int kNoColor = -1;
 thread_local std::vector<int> announced_ranks;
 thread_local int announced_member;
 
-NcclStatus connect(Communicator** communicator) {
+// The engine answers with the memory to hold and the live peers, then a slash and the twins.
+Communicator introduce_announced() {
   static std::atomic<int> next_id;
   const std::vector<int> ranks = std::exchange(announced_ranks, {});
-  if (ranks.empty()) {
-    gpupath_refuse("ncclCommInitRank, outside torch.distributed");
-    return ncclInvalidUsage;
-  }
   Communicator made{.id = next_id++,
                     .size = static_cast<int>(ranks.size()),
                     .member = announced_member,
                     .device = 0,
                     .held_bytes = 0,
                     .live_peers = {}};
-  DRIVER(cuCtxGetDevice)(&made.device);
   std::string members;
   json::append_list(members, ranks);
   std::istringstream answer(
       gpupath_ask(json::array("communicator", made.id, json::Raw{members}).c_str()));
   answer >> made.held_bytes;
   for (int peer = 0; answer >> peer;) made.live_peers.push_back(peer);
+  answer.clear();
+  answer.ignore();
+  for (int twin = 0; answer >> twin;) made.twins.push_back(twin);
+  return made;
+}
+
+NcclStatus connect(Communicator** communicator) {
+  if (announced_ranks.empty()) {
+    gpupath_refuse("ncclCommInitRank, outside torch.distributed");
+    return ncclInvalidUsage;
+  }
+  Communicator made = introduce_announced();
+  DRIVER(cuCtxGetDevice)(&made.device);
   if (!gpupath_hold("nccl", made.held_bytes)) return ncclUnhandledCudaError;
   *communicator = new Communicator(std::move(made));
   return ncclSuccess;
 }
 
 }  // namespace
+
+bool Communicator::is_live(int peer) const { return std::ranges::binary_search(live_peers, peer); }
+
+// For a Gloo group of the announced ranks. It lasts as long as the process.
+VGPU_API Communicator* gpupath_connect_on_host() {
+  auto* communicator = new Communicator(introduce_announced());
+  communicator->is_on_host = true;
+  return communicator;
+}
 
 VGPU_API void gpupath_announce_communicator(const int* ranks, int size, int member) {
   announced_ranks.assign(ranks, ranks + size);

@@ -1,7 +1,10 @@
 // The results of small collectives. Live members pass their inputs through the engine; an absent
-// member is taken to have the same input as this one.
+// member is taken to have the same input as the live one that stands for it.
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <mutex>
+#include <optional>
 #include <string_view>
 
 #include "../json.h"
@@ -13,6 +16,10 @@ namespace {
 // Integers carry shapes, counts and pickled objects; a few floats carry flags and losses.
 constexpr size_t kIntegerLimitBytes = size_t{1} << 20;
 constexpr size_t kFloatLimitBytes = 256;
+// For a whole buffer, such as a router's table. The observer keeps this much true.
+constexpr size_t kWholeIntegerLimitBytes = size_t{16} << 20;
+// An object takes two broadcasts: of its length, and of its bytes.
+constexpr size_t kKeptBroadcasts = 4;
 
 using Bytes = std::string;
 
@@ -32,13 +39,16 @@ Bytes from_hex(std::string_view hex) {
   return bytes;
 }
 
-bool is_small(const Call& call) {
-  const size_t limit = call.type <= ncclUint64 ? kIntegerLimitBytes : kFloatLimitBytes;
-  return call.count > 0 && call.share_bytes() <= limit;
+bool holds_integers(const Call& call) { return call.type <= ncclUint64; }
+
+size_t whole_bytes(const Call& call) {
+  return call.share_bytes() * (call.is_shared_out() ? call.communicator->size : 1);
 }
 
-bool is_live(const Communicator& communicator, int member) {
-  return std::ranges::binary_search(communicator.live_peers, member);
+bool is_small(const Call& call) {
+  if (call.count == 0) return false;
+  if (!holds_integers(call)) return call.share_bytes() <= kFloatLimitBytes;
+  return call.share_bytes() <= kIntegerLimitBytes || whole_bytes(call) <= kWholeIntegerLimitBytes;
 }
 
 // What `from` contributes to the result of `to` in this call of this process; null if nothing.
@@ -75,12 +85,70 @@ void offer(const Call& call) {
   }
 }
 
-Bytes fetch(const Call& call, int from) {
-  Communicator& communicator = *call.communicator;
-  const std::string name = next_payload(communicator, from, communicator.member);
+// Blocks until the sender has offered it. Asking for an absent member's starts the run again with
+// that member live or, if the engine will not, gives nothing.
+std::optional<Bytes> fetch(const std::string& name, size_t size_bytes) {
   Bytes bytes = from_hex(gpupath_ask(json::array("fetch", json::Raw{name}).c_str()));
-  bytes.resize(call.share_bytes());
+  if (bytes.empty()) return std::nullopt;
+  bytes.resize(size_bytes);
   return bytes;
+}
+
+std::optional<Bytes> fetch(const Call& call, int from) {
+  Communicator& communicator = *call.communicator;
+  return fetch(next_payload(communicator, from, communicator.member), call.share_bytes());
+}
+
+// Receives whose values nothing has needed yet. Fetching one when it is posted would stop a rank
+// that has yet to send what its peer waits for.
+class PostedReceives {
+ public:
+  void post(void* output, size_t size_bytes, std::string name) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(posted_, [&](const Posted& old) {
+      return old.output == output && old.size_bytes <= size_bytes;
+    });
+    posted_.push_back({static_cast<char*>(output), size_bytes, std::move(name)});
+    is_empty_ = false;
+  }
+
+  void complete_within(const void* begin, size_t size_bytes) {
+    if (is_empty_) return;
+    // The lock is not held while fetching, since a caller may hold the driver's.
+    while (const auto posted = take_within(static_cast<const char*>(begin), size_bytes)) {
+      if (const auto bytes = fetch(posted->name, posted->size_bytes)) {
+        std::ranges::copy(*bytes, posted->output);
+      }
+    }
+  }
+
+ private:
+  struct Posted {
+    char* output;
+    size_t size_bytes;
+    std::string name;
+  };
+
+  std::optional<Posted> take_within(const char* begin, size_t size_bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find_if(posted_, [&](const Posted& posted) {
+      return posted.output < begin + size_bytes && begin < posted.output + posted.size_bytes;
+    });
+    if (found == posted_.end()) return std::nullopt;
+    Posted taken = std::move(*found);
+    posted_.erase(found);
+    is_empty_ = posted_.empty();
+    return taken;
+  }
+
+  std::mutex mutex_;
+  std::vector<Posted> posted_;
+  std::atomic<bool> is_empty_ = true;
+};
+
+PostedReceives& posted_receives() {
+  static auto* instance = new PostedReceives;  // Tensors outlive static objects at exit.
+  return *instance;
 }
 
 template <typename Number>
@@ -123,68 +191,115 @@ void reduce(const std::vector<const char*>& inputs, const Call& call) {
   }
 }
 
-void receive_collective(const Call& call) {
-  const Communicator& communicator = *call.communicator;
-  const bool has_root = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
-  if (has_root && call.type <= ncclUint64 && call.peer != communicator.member &&
-      !is_live(communicator, call.peer)) {
-    gpupath_notice(
-        "Integers or objects come from a rank that is not running, so they never arrive. Name "
-        "that rank with --live.");
+// Integers from a root steer the program, so an absent root is asked for too.
+void receive_from_root(const Call& call) {
+  Communicator& communicator = *call.communicator;
+  const bool steers = holds_integers(call) && call.share_bytes() <= kIntegerLimitBytes;
+  std::optional<Bytes> bytes;
+  if (call.peer == communicator.member) {
+    bytes.emplace(contribution(call, call.peer, call.peer), call.share_bytes());
+  } else if (steers || communicator.is_live(call.peer)) {
+    bytes = fetch(call, call.peer);
   }
-  std::map<int, Bytes> fetched;
+  std::deque<Bytes>& recent = communicator.recent_broadcasts;
+  if (!bytes && steers) {
+    // Members that take turns as the root send much the same.
+    gpupath_notice(
+        "Integers or objects come from too many ranks to run them all. They are copied from an "
+        "earlier broadcast, or never arrive. Name the ranks that matter with --live.");
+    const auto like = std::ranges::find(recent, call.share_bytes(), &Bytes::size);
+    if (like != recent.end()) bytes = *like;
+  }
+  if (!bytes) return;
+  std::ranges::copy(*bytes, static_cast<char*>(call.output));
+  if (!steers) return;
+  recent.push_front(std::move(*bytes));
+  if (recent.size() > kKeptBroadcasts) recent.pop_back();
+}
+
+void receive_from_all(const Call& call) {
+  const Communicator& communicator = *call.communicator;
+  const char* own = contribution(call, communicator.member, communicator.member);
+  if (own == nullptr) return;  // Only the root gets a result.
+  std::map<int, Bytes> given{{communicator.member, {own, call.share_bytes()}}};
+  for (const int peer : communicator.live_peers) {
+    given[peer] = fetch(call, peer).value_or(given[communicator.member]);
+  }
   std::vector<const char*> inputs;
   for (int from = 0; from < communicator.size; ++from) {
-    const bool is_sender = call.kind == Kind::kScatter
-                               ? from == call.peer
-                               : contribution(call, from, communicator.member) != nullptr;
-    if (!is_sender) continue;
-    if (is_live(communicator, from)) {
-      inputs.push_back((fetched[from] = fetch(call, from)).data());
-    } else if (const char* own = contribution(call, from, communicator.member)) {
-      inputs.push_back(own);
-    }
+    const int twin = communicator.twins.empty() ? communicator.member : communicator.twins[from];
+    inputs.push_back(given.at(communicator.is_live(from) ? from : twin).data());
   }
-  if (inputs.empty()) return;
   if (call.kind == Kind::kAllReduce || call.kind == Kind::kReduceScatter ||
       call.kind == Kind::kReduce) {
     return reduce(inputs, call);
   }
   char* output = static_cast<char*>(call.output);
-  for (const char* input : inputs) {
-    std::memmove(output, input, call.share_bytes());
-    output += call.share_bytes();
+  for (const char* input : inputs) output = std::copy_n(input, call.share_bytes(), output);
+}
+
+// The send that an absent peer is taken to mirror. In an all-to-all it is this member's send to
+// itself, so that counts and rows agree. In a ring, the n-th receive gets the n-th send.
+const Call* mirrored_send(const Call& receive, const std::vector<Call>& group) {
+  std::vector<const Call*> sends;
+  size_t earlier_receives = 0;
+  for (const Call& call : group) {
+    if (call.communicator != receive.communicator) continue;
+    if (call.kind == Kind::kSend && call.peer == call.communicator->member) return &call;
+    if (call.kind == Kind::kSend) sends.push_back(&call);
+    earlier_receives += call.kind == Kind::kReceive && &call < &receive;
+  }
+  return earlier_receives < sends.size() ? sends[earlier_receives] : nullptr;
+}
+
+void receive_from_peer(const Call& call, const std::vector<Call>& group) {
+  Communicator& communicator = *call.communicator;
+  if (communicator.is_on_host || communicator.is_live(call.peer)) {
+    posted_receives().post(call.output, call.share_bytes(),
+                           next_payload(communicator, call.peer, communicator.member));
+    if (!communicator.is_on_host) posted_receives().complete_within(call.output, 1);
+  } else if (const Call* send = mirrored_send(call, group)) {
+    std::memmove(call.output, send->input, std::min(call.share_bytes(), send->share_bytes()));
   }
 }
 
-// From an absent peer comes what this member sent to itself, so that counts and rows agree.
-void receive_from_peer(const Call& call, const std::vector<Call>& group) {
-  if (is_live(*call.communicator, call.peer)) {
-    std::memcpy(call.output, fetch(call, call.peer).data(), call.share_bytes());
-    return;
-  }
-  const auto twin = std::ranges::find_if(group, [&](const Call& other) {
-    return other.kind == Kind::kSend && other.peer == call.communicator->member;
-  });
-  if (twin == group.end()) return;
-  std::memmove(call.output, twin->input, std::min(call.share_bytes(), twin->share_bytes()));
+void complete_receives_under(const Call& call) {
+  const bool gathers = call.kind == Kind::kAllGather || call.kind == Kind::kGather;
+  const bool scatters = call.kind == Kind::kReduceScatter || call.kind == Kind::kScatter;
+  posted_receives().complete_within(call.input, gathers ? call.share_bytes() : whole_bytes(call));
+  posted_receives().complete_within(call.output, scatters ? call.share_bytes() : whole_bytes(call));
 }
 
 }  // namespace
 
 void move_values(const std::vector<Call>& calls) {
-  // All offers go out before any fetch blocks.
+  // All offers go out before any fetch of this group blocks.
   for (const Call& call : calls) {
-    if (is_small(call)) offer(call);
+    if (!is_small(call) || call.kind == Kind::kReceive) continue;
+    complete_receives_under(call);
+    offer(call);
   }
   for (const Call& call : calls) {
     if (!is_small(call) || call.kind == Kind::kSend) continue;
     if (call.kind == Kind::kReceive) {
       receive_from_peer(call, calls);
+    } else if (call.kind == Kind::kBroadcast || call.kind == Kind::kScatter) {
+      receive_from_root(call);
     } else {
-      receive_collective(call);
+      receive_from_all(call);
     }
   }
+}
+
+// One call on a Gloo group, whose buffers are the host's.
+VGPU_API void gpupath_move_on_host(Kind kind, const void* input, void* output, size_t count,
+                                   NcclType type, Communicator* communicator, Reduction reduction,
+                                   int peer) {
+  move_values({{kind, input, output, count, type, communicator, nullptr, reduction, peer}});
+}
+
+VGPU_API void gpupath_await_values(const void* begin, size_t size_bytes) {
+  posted_receives().complete_within(begin, size_bytes);
 }
 
 }  // namespace vgpu

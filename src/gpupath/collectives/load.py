@@ -52,6 +52,12 @@ class Load:
         digest.update(self.alone_s_per_byte.data)
         return digest.digest()
 
+    @functools.cached_property
+    def link_set(self) -> int:
+        """A bit for each link that it uses."""
+        used = np.bincount(self.paths.links) > 0
+        return int.from_bytes(np.packbits(used, bitorder="little").tobytes(), "little")
+
 
 def shared_s_per_byte(loads: Sequence[Load], links: Links) -> list[float]:
     """The pace of each load's slowest group, while all of them run."""
@@ -60,3 +66,29 @@ def shared_s_per_byte(loads: Sequence[Load], links: Links) -> list[float]:
     pace = together.link_s_per_byte / fair_rates(links.bytes_per_s, together.paths, limit=limit)
     firsts = np.cumsum([0] + [len(load.paths) for load in loads[:-1]])
     return [float(slowest) for slowest in np.maximum.reduceat(pace, firsts)]
+
+
+class Contention:
+    """Loads that share no link are solved apart. A pipeline's stages run in ever new combinations,
+    yet those that meet on a link do so in few."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._meet = functools.cache(lambda one, other: bool(one.link_set & other.link_set))
+        self._solve = functools.cache(self._solve_anew)
+
+    def s_per_byte(self, loads: Sequence[Load]) -> dict[Load, float]:
+        """The pace of each load's slowest group, while all of them run."""
+        paces: dict[Load, float] = {}
+        left = list(loads)
+        while left:
+            linked = [left.pop()]
+            for load in linked:
+                if met := [other for other in left if self._meet(load, other)]:
+                    linked += met
+                    left = [other for other in left if other not in met]
+            paces |= self._solve(*sorted(linked, key=lambda load: load.digest))
+        return paces
+
+    def _solve_anew(self, *loads: Load) -> dict[Load, float]:
+        return dict(zip(loads, shared_s_per_byte(loads, self._links), strict=True))

@@ -13,9 +13,10 @@ from gpupath.collectives.chooser import Choice
 from gpupath.collectives.fits import Fits, local_class, shipped_fits
 from gpupath.collectives.graphs import search
 from gpupath.collectives.layout import Groups, Layout, Shape, find_layouts
-from gpupath.collectives.load import Load, shared_s_per_byte
+from gpupath.collectives.load import Contention, Load, shared_s_per_byte
 from gpupath.collectives.names import ROOTED, Algorithm, Op, Protocol, find_op
 from gpupath.collectives.plan import Plan
+from gpupath.collectives.schedules import Splits
 from gpupath.collectives.settings import NcclSettings
 from gpupath.collectives.timer import Timer
 from gpupath.collectives.traffic import join_phases
@@ -44,6 +45,7 @@ class Transfer:
 
     op: str
     size_bytes: int
+    groups: int
     algorithm: str
     protocol: str
     sms: int
@@ -80,22 +82,31 @@ class Collectives:
         self._settings = settings
         self._fits = fits or shipped_fits()
         self._layouts: dict[Groups, list[Layout]] = {}
-        self._plans: dict[tuple[Op, Layout, int], Plan] = {}
+        self._plans: dict[tuple[Op, Layout, int, Splits | None], Plan] = {}
         self._runs: dict[tuple[tuple[Plan, Choice], ...], _Run] = {}
-        self._shared: dict[tuple[Load, ...], dict[Load, float]] = {}
+        self._contention = Contention(self._router.links)
 
     def with_fits(self, fits: Fits) -> "Collectives":
         """The same choices and routes, timed by other constants."""
         other = copy.copy(self)
-        other._fits, other._runs, other._shared = fits, {}, {}
+        other._fits, other._runs, other._contention = fits, {}, Contention(self._router.links)
         return other
 
-    def transfer(self, op: str, size_bytes: int, groups: Groups, *, root: int = 0) -> Transfer:
+    def transfer(
+        self,
+        op: str,
+        size_bytes: int,
+        groups: Groups,
+        *,
+        root: int = 0,
+        splits: Splits | None = None,
+    ) -> Transfer:
         """Sibling groups run `op` at once, and contend.
 
         Each group holds global ranks in its own order, and `root` is a place in each. For
         send_recv a group is (source, destination). `size_bytes` is the whole buffer, as in
-        nccl-tests. Raises InputError if there is no route, or the settings leave no algorithm.
+        nccl-tests; with the `splits` of an uneven all-to-all, it is the members' mean. Raises
+        InputError if there is no route, or the settings leave no algorithm.
         """
         named = find_op(op)
         runs_as = Op.ALL_REDUCE if named == Op.BARRIER else named
@@ -108,10 +119,14 @@ class Collectives:
         if not all(0 <= root < layout.shape.ranks for layout in layouts):
             raise InputError(f"{named} has root {root}, which is no place in its group")
 
-        plans = [self._plan(runs_as, each, root) for each in layouts if each.shape.ranks > 1]
+        plans = [
+            self._plan(runs_as, each, root, splits) for each in layouts if each.shape.ranks > 1
+        ]
         if not plans:
             copy_s = max(self._alone_s(runs_as, size_bytes, each.shape) for each in layouts)
-            return Transfer(named.value, size_bytes, Algorithm.LOCAL.value, "", 0, copy_s, 0.0)
+            return Transfer(
+                named.value, size_bytes, len(groups), Algorithm.LOCAL.value, "", 0, copy_s, 0.0
+            )
 
         choosers = {plan.layout.shape: plan.chooser for plan in plans}
         choices = {shape: chooser.choose(size_bytes) for shape, chooser in choosers.items()}
@@ -126,6 +141,7 @@ class Collectives:
         return Transfer(
             op=named.value,
             size_bytes=size_bytes,
+            groups=len(groups),
             algorithm=choice.algorithm.value,
             protocol=choice.protocol.value,
             sms=choice.channels,
@@ -140,11 +156,7 @@ class Collectives:
         loads = [run.load for run in runs if run]
         if len(loads) < 2:
             return [1.0] * len(active)
-        key = tuple(sorted(loads, key=lambda load: load.digest))
-        if key not in self._shared:
-            paces = shared_s_per_byte(key, self._router.links)
-            self._shared[key] = dict(zip(key, paces, strict=True))
-        pace_of = self._shared[key]
+        pace_of = self._contention.s_per_byte(loads)
         return [max(pace_of[run.load] / run.s_per_byte, 1.0) if run else 1.0 for run in runs]
 
     def communicator_bytes(self, group: tuple[int, ...]) -> int:
@@ -158,10 +170,10 @@ class Collectives:
             layouts = self._layouts[groups] = find_layouts(self._router, groups or ((),))
         return layouts
 
-    def _plan(self, op: Op, layout: Layout, root: int) -> Plan:
-        key = (op, layout, root)
+    def _plan(self, op: Op, layout: Layout, root: int, splits: Splits | None) -> Plan:
+        key = (op, layout, root, splits)
         if key not in self._plans:
-            self._plans[key] = Plan(self._router, layout, op, root, self._settings)
+            self._plans[key] = Plan(self._router, layout, op, root, self._settings, splits)
         return self._plans[key]
 
     def _run(self, op: Op, parts: tuple[tuple[Plan, Choice], ...]) -> _Run:

@@ -4,7 +4,7 @@ fitted, and only the choice depends on the size."""
 from gpupath.collectives.chooser import Chooser
 from gpupath.collectives.layout import Layout
 from gpupath.collectives.names import Algorithm, Op
-from gpupath.collectives.schedules import AllToAll, Nvls, Pat, Rings, Schedule, Sends, Trees
+from gpupath.collectives.schedules import AllToAll, Nvls, Pat, Rings, Schedule, Sends, Splits, Trees
 from gpupath.collectives.settings import NcclSettings
 from gpupath.collectives.traffic import Traffic, route
 from gpupath.network.routes import Router
@@ -12,11 +12,18 @@ from gpupath.network.routes import Router
 
 class Plan:
     def __init__(
-        self, router: Router, layout: Layout, op: Op, root: int, settings: NcclSettings
+        self,
+        router: Router,
+        layout: Layout,
+        op: Op,
+        root: int,
+        settings: NcclSettings,
+        splits: Splits | None = None,
     ) -> None:
         self.layout = layout
         self.chooser = Chooser(op, layout.shape, settings)
         self._router, self._op, self._root, self._settings = router, op, root, settings
+        self._splits = splits
         self._traffic: dict[Algorithm, Traffic] = {}
 
     def schedule(self, algorithm: Algorithm) -> Schedule:
@@ -32,7 +39,7 @@ class Plan:
             assert graphs.nvls is not None
             return Nvls(op, layout.node, layout.nvls_heads(graphs.nvls.count))
         if op == Op.ALL_TO_ALL:
-            return AllToAll(layout.shape.ranks)
+            return AllToAll(layout.shape.ranks, self._splits)
         return Sends(op, layout.shape.ranks, self._root)
 
     def traffic(self, algorithm: Algorithm) -> Traffic:

@@ -1,11 +1,13 @@
 """Collectives and sends: ranks meet, then their transfer shares the network with the others."""
 
 import functools
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from gpupath.collectives import Collectives, Transfer
+from gpupath.collectives import Collectives, Splits, Transfer
+from gpupath.engine import events as ev
 from gpupath.engine.clock import Agenda, SharedResource, to_ns
 from gpupath.engine.cohorts import Ranks
 
@@ -17,6 +19,16 @@ class Call:
     op: str
     size_bytes: int
     root: int = 0
+    splits: Splits | None = None
+
+    @staticmethod
+    def of(event: ev.Collective) -> "Call":
+        """An uneven all-to-all is known from one member's splits. The others are taken to send as
+        it does or, if it sends evenly, to receive as it does."""
+        for sizes_bytes, are_sent in ((event.sent_bytes, True), (event.received_bytes, False)):
+            if splits := Splits.of(sizes_bytes, are_sent=are_sent):
+                return Call(event.op, sum(sizes_bytes), splits=splits)
+        return Call(event.op, event.size_bytes, event.root)
 
     def matches(self, other: "Call") -> bool:
         if self.op == other.op == "all_to_all":
@@ -27,7 +39,6 @@ class Call:
 @dataclass(frozen=True)
 class Completion:
     transfer: Transfer
-    groups: int  # How many sibling groups ran it.
     start_ns: int
 
 
@@ -61,7 +72,15 @@ class Fabric:
         self._network = SharedResource[Transfer](agenda, collectives.slowdowns)
         self._meetings: dict[Hashable, Meeting] = {}
         self._seen: Counter[tuple[int, Ranks]] = Counter()
-        self.transfer = functools.cache(collectives.transfer)
+        self._collectives = collectives
+        self.transfer = functools.cache(self._transfer)
+
+    def _transfer(self, call: Call, group: Ranks, *siblings: tuple[Ranks, ...]) -> Transfer:
+        # Both ends of a send name the same siblings.
+        groups = (group, *dict.fromkeys(itertools.chain(*siblings)))
+        return self._collectives.transfer(
+            call.op, call.size_bytes, groups, root=call.root, splits=call.splits
+        )
 
     def live_among(self, group: Ranks) -> Ranks:
         return tuple(rank for rank in group if rank in self._live_ranks)
@@ -91,10 +110,8 @@ class Fabric:
         if not all(call.matches(party.call) for party in parties):
             return  # NCCL would hang, and so the run ends in a deadlock that shows both.
         meeting.is_busy = True
-        # Both ends of a send name the same siblings.
-        siblings = dict.fromkeys(group for party in parties for group in party.siblings)
-        groups = (meeting.group, *siblings)
-        transfer = self.transfer(call.op, call.size_bytes, groups, root=call.root)
+        siblings = dict.fromkeys(party.siblings for party in parties)
+        transfer = self.transfer(call, meeting.group, *siblings)
         start_ns = self._agenda.now_ns
 
         def finish() -> None:
@@ -102,7 +119,7 @@ class Fabric:
             for party in parties:
                 meeting.arrivals[party.rank].popleft()
             for party in parties:
-                party.done(Completion(transfer, len(groups), start_ns))
+                party.done(Completion(transfer, start_ns))
             self._try_to_start(meeting)
 
         self._agenda.at(

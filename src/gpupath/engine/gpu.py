@@ -185,10 +185,7 @@ class VirtualGpu:
             self._fabric.arrive(part.meeting, arrival)
 
     def _alone(self, part: Part) -> Transfer:
-        groups = (part.meeting.group, *part.siblings)
-        return self._fabric.transfer(
-            part.call.op, part.call.size_bytes, groups, root=part.call.root
-        )
+        return self._fabric.transfer(part.call, part.meeting.group, part.siblings)
 
     def _log_transfer(
         self, stream: _Stream, part: Part, completion: Completion, arrived_ns: int
@@ -205,7 +202,7 @@ class VirtualGpu:
                 category=transfer.algorithm,
                 size_bytes=transfer.size_bytes,
                 group_size=len(part.meeting.group),
-                groups=completion.groups,
+                groups=transfer.groups,
                 calls=part.calls,
                 # The traffic is told once, by the first live member.
                 transfer=transfer if part.meeting.live_ranks[0] == self._rank else None,

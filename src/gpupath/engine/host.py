@@ -9,7 +9,7 @@ from typing import Any, get_args
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
 from gpupath.engine.clock import Agenda
-from gpupath.engine.cohorts import Cohort, Ranks, RanksNeededError, sibling_pairs
+from gpupath.engine.cohorts import Cohort
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.fabric import Call, Fabric, Meeting
 from gpupath.engine.gpu import (
@@ -24,6 +24,7 @@ from gpupath.engine.gpu import (
     Work,
 )
 from gpupath.engine.history import History
+from gpupath.engine.sends import Sends
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
 # Assumed, for a current server CPU. An outer operator's time includes the Python around it.
@@ -67,8 +68,7 @@ class Host:
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
-        self._groups: list[Ranks] = []  # Those that this rank is in.
-        self._sibling_pairs = functools.cache(sibling_pairs)
+        self._sends = Sends(cohort, cohort_of, fabric, lambda text: self._remark(ev.Notice(text)))
         self._peer_pairs = functools.cache(cohort.peer_pairs)
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
@@ -123,7 +123,7 @@ class Host:
                 if cost.flops and self.history.setup_remarks is None:
                     self.history.setup_remarks = len(self.history.remarks)
             case ev.Group(ranks) if self.cohort.rank in ranks:
-                self._groups.append(ranks)
+                self._sends.groups.append(ranks)
             case ev.Group(ranks):
                 if self._cohort_of[ranks[0]] is self.cohort and not self._fabric.live_among(ranks):
                     self.cohort.add_silent_group(ranks)
@@ -161,12 +161,12 @@ class Host:
                 return HostCopy(command.direction, command.size_bytes, seconds)
             case ev.Collective():
                 meeting = self._communicators[command.communicator]
-                call = Call(command.op, command.size_bytes, command.root)
+                call = Call.of(command)
                 siblings = self.cohort.siblings_of(meeting.group)
                 return Communicate((Part(meeting, call, siblings, command.calls),))
             case ev.Exchange():
                 meeting = self._communicators[command.communicator]
-                return Communicate(tuple(self._part(meeting, *part) for part in command.parts))
+                return Communicate(self._sends.parts_of(meeting, command))
             case ev.PeerCopy():
                 pairs = self._peer_pairs(command.ranks, command.member, command.pulls)
                 own = Meeting(pairs[0], (self.cohort.rank,))  # The peer takes no part.
@@ -176,17 +176,6 @@ class Host:
                 self._remark(command)
                 self._step_markers.append(next(self._own_markers))
                 return Signal(self._step_markers[-1])
-
-    def _part(self, communicator: Meeting, sends: bool, member: int, size_bytes: int) -> Part:
-        rank, peer = self.cohort.rank, communicator.group[member]
-        if self._cohort_of[peer].rank != peer:
-            # The rest of the pipeline or ring is the smallest group that holds them both.
-            shared = [group for group in self._groups if peer in group]
-            raise RanksNeededError(min(shared, key=len, default=(peer,)))
-        source, destination = (rank, peer) if sends else (peer, rank)
-        siblings = self._sibling_pairs(self._cohort_of[source], self._cohort_of[destination])
-        route = self._fabric.between(communicator, source, destination)
-        return Part(route, Call("send_recv", size_bytes), siblings)
 
     def _synchronize(self, sync: ev.Sync) -> None:
         def wake() -> None:

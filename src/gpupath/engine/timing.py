@@ -24,7 +24,7 @@ class Engine:
         self.collectives = Collectives(cluster, settings)
         self._agenda = Agenda()
         self._fabric = Fabric(self._agenda, self.collectives, tuple(live_ranks))
-        cohort_of = form_cohorts(cluster, live_ranks)
+        self.cohort_of = cohort_of = form_cohorts(cluster, live_ranks)
         self.hosts = {
             rank: Host(cohort_of[rank], cohort_of, cluster, self._agenda, self._fabric)
             for rank in sorted(live_ranks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from gpupath.engine import events as ev
+from gpupath.engine.cohorts import Ranks, RanksNeededError
 from gpupath.engine.timing import Engine
 
 # Without --steps, a script runs until it has made both this many steps and this many events:
@@ -13,6 +14,10 @@ from gpupath.engine.timing import Engine
 ENOUGH_STEPS = 5
 ENOUGH_EVENTS = 400_000
 MAX_EVENTS = 5_000_000
+
+
+class SourceNeededError(RanksNeededError):
+    """A live rank waits for integers or an object from one that is not."""
 
 
 class MayGoOn(msgspec.Struct, array_like=True, frozen=True, tag="may_go_on"):
@@ -31,6 +36,7 @@ class Speaker:
     events: list[ev.Event] = field(default_factory=list)
     updates: int = 0
     was_stopped: bool = False
+    communicators: dict[int, Ranks] = field(default_factory=dict)
     unread: bytearray = field(default_factory=bytearray)
 
     def answer(self, value: object) -> None:
@@ -38,10 +44,13 @@ class Speaker:
 
 
 class Conversation:
-    def __init__(self, engine: Engine, steps: int | None) -> None:
+    """Hearing raises RanksNeededError when the run must start again with more live ranks."""
+
+    def __init__(self, engine: Engine, steps: int | None, *, may_add_sources: bool) -> None:
         self.engine = engine
         self.speakers: dict[int, Speaker] = {}
         self._steps = steps
+        self._may_add_sources = may_add_sources
 
     def add(self, rank: int, send: Callable[[bytes], None]) -> None:
         self.speakers[rank] = Speaker(rank, send)
@@ -58,6 +67,8 @@ class Conversation:
             if isinstance(message, MayGoOn):
                 speaker.was_stopped = self._has_done_enough(speaker)
                 speaker.answer("stop" if speaker.was_stopped else "go")
+            elif isinstance(message, ev.Fetch) and not self._is_from_live_rank(speaker, message):
+                speaker.answer("")
             else:
                 inbox.append(message)
                 self._keep(speaker, message)
@@ -74,6 +85,13 @@ class Conversation:
             return bool(self.engine.stuck_transfers())
         return all(host.is_waiting for host in running)
 
+    def _is_from_live_rank(self, speaker: Speaker, fetch: ev.Fetch) -> bool:
+        source = speaker.communicators[fetch.communicator][fetch.source]
+        if source not in self.speakers and self._may_add_sources:
+            self.engine.advance()  # An earlier send may ask for its whole pipeline.
+            raise SourceNeededError((source,))
+        return source in self.speakers
+
     def _keep(self, speaker: Speaker, message: ev.Event | ev.Question) -> None:
         if isinstance(message, ev.Question):
             return
@@ -85,13 +103,14 @@ class Conversation:
             self._introduce(speaker, message)
 
     def _introduce(self, speaker: Speaker, made: ev.Communicator) -> None:
-        live_peers = [
-            member
-            for member, rank in enumerate(made.ranks)
-            if rank in self.speakers and rank != speaker.rank
-        ]
+        """Say how much memory it holds, which other members are live, and whom each follows."""
+        speaker.communicators[made.id] = made.ranks
+        live = {rank: member for member, rank in enumerate(made.ranks) if rank in self.speakers}
+        peers = [member for rank, member in live.items() if rank != speaker.rank]
+        followed = (self.engine.cohort_of[rank].rank for rank in made.ranks)
+        twins = [live.get(rank, live[speaker.rank]) for rank in followed] if peers else []
         held_bytes = self.engine.collectives.communicator_bytes(made.ranks)
-        speaker.answer(" ".join(map(str, [held_bytes, *live_peers])))
+        speaker.answer(" ".join(map(str, [held_bytes, *peers, "/", *twins])))
 
     def _has_done_enough(self, speaker: Speaker) -> bool:
         steps = speaker.updates - 1

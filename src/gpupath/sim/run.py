@@ -13,13 +13,13 @@ import msgspec
 
 from gpupath.cluster import Cluster, load_cluster
 from gpupath.collectives import NcclSettings
-from gpupath.engine.cohorts import RanksNeededError, first_of_each_kind
+from gpupath.engine.cohorts import RanksNeededError, first_of_each_kind, with_pipelines
 from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_recording
 from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
 from gpupath.sim import host_memory
 from gpupath.sim.command import Command, parse_command
-from gpupath.sim.conversation import Conversation
+from gpupath.sim.conversation import Conversation, SourceNeededError
 from gpupath.sim.isolation import Allowances, Isolation
 from gpupath.sim.launch import Launch
 from gpupath.sim.options import Options
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 MAX_LIVE_RANKS = 64
 MAX_LOADER_TIME_S = 3600
+# Ranks started only for the values that they send. More come of a loop over every rank.
+_MOST_ADDED_SOURCES = 2
 
 
 def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launch:
@@ -44,6 +46,7 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
         ("--steps", options.steps),
         ("--host-memory", options.host_memory_bytes),
         ("--timeout", options.timeout_s),
+        ("--expert-skew", options.expert_skew),
     ):
         if value is not None and not value >= 1:
             raise InputError(f"{flag} is {value:g}; give 1 or more")
@@ -54,6 +57,7 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
     command = parse_command(words)
     cluster = _load_cluster(command, options)
     environment = {**os.environ, **command.environment}
+    environment["GPUPATH_EXPERT_SKEW"] = str(options.expert_skew)
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if "cudaMallocAsync" in environment.get(name, ""):
             raise InputError(f"{name} asks for cudaMallocAsync, which is not emulated; drop that")
@@ -80,14 +84,16 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
     settings = NcclSettings.from_environment(nccl_environment)
     live_ranks = _live_ranks(cluster, options.live)
     outcome = None
+    sources_left = _MOST_ADDED_SOURCES
     while outcome is None:
         engine = Engine(cluster, settings, live_ranks)
-        conversation = Conversation(engine, options.steps)
+        conversation = Conversation(engine, options.steps, may_add_sources=sources_left > 0)
         try:
             outcome = _run_ranks(launch, conversation, options, listener)
         except RanksNeededError as needed:
             # They cannot join late, since the engine never goes back in time.
-            live_ranks = _live_ranks(cluster, [*live_ranks, *needed.ranks])
+            live_ranks = _live_ranks(cluster, [*with_pipelines(cluster, live_ranks, needed.ranks)])
+            sources_left -= isinstance(needed, SourceNeededError)
             again = f"ranks send to each other, so starting again with {format_ranks(live_ranks)}"
             listener.output(f"gpupath: {again}\n".encode(), is_error=True)
 

@@ -1,7 +1,7 @@
 """Algorithms with their rank orders. Ranks here are places in the group, counted from 0."""
 
 from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, UniformPhase
-from gpupath.collectives.schedules.direct import AllToAll, Sends
+from gpupath.collectives.schedules.direct import AllToAll, Sends, Splits
 from gpupath.collectives.schedules.nvls import Nvls
 from gpupath.collectives.schedules.pat import Pat
 from gpupath.collectives.schedules.ring import Rings
@@ -17,6 +17,7 @@ __all__ = [
     "Rings",
     "Schedule",
     "Sends",
+    "Splits",
     "Step",
     "Trees",
     "UniformPhase",

@@ -1,5 +1,6 @@
 """Operations that are plain sends and receives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,19 +9,46 @@ from gpupath.cluster.arrays import Ints
 from gpupath.collectives.names import Op
 from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, UniformPhase
 
+# Splits this close to their mean are even.
+_EVEN_PERCENT = range(98, 103)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """How an uneven all-to-all cuts every member's buffer: the sent one, or else the received."""
+
+    percents: tuple[int, ...]  # Of the mean, for each peer. Rounded, so that few plans are made.
+    are_sent: bool
+
+    @staticmethod
+    def of(sizes_bytes: Sequence[int], *, are_sent: bool) -> "Splits | None":
+        if not (total_bytes := sum(sizes_bytes)):
+            return None
+        percents = tuple(round(100 * size * len(sizes_bytes) / total_bytes) for size in sizes_bytes)
+        is_even = all(percent in _EVEN_PERCENT for percent in percents)
+        return None if is_even else Splits(percents, are_sent)
+
 
 @dataclass(frozen=True)
 class AllToAll(Schedule):
     """A rank's own piece never moves, so copying it is no step."""
 
     ranks: int
+    splits: Splits | None = None
 
     @property
     def pieces(self) -> int:
         return self.ranks
 
-    def phases(self, size_bytes: float) -> list[UniformPhase]:
-        return [UniformPhase(self.ranks, size_bytes / self.ranks)]
+    def phases(self, size_bytes: float) -> Sequence[Phase | UniformPhase]:
+        even = UniformPhase(self.ranks, size_bytes / self.ranks)
+        if self.splits is None:
+            return [even]
+        edges = even.listed()
+        shares = np.array(self.splits.percents) / sum(self.splits.percents)
+        edge_bytes = size_bytes * shares[edges.dst if self.splits.are_sent else edges.src]
+        used = edge_bytes > 0
+        return [Phase(edges.src[used], edges.dst[used], edge_bytes[used], edges.channel[used], 1)]
 
     def steps(self, rank: int) -> list[Step]:
         steps = []

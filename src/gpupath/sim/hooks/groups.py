@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 
-from . import link
+from . import gloo, link
 from .store import PrivateStore
 
 c10d: Any = dist.distributed_c10d
@@ -64,11 +64,6 @@ def _skip_rendezvous(rank: int, world_size: int) -> None:
     handlers.update(dict.fromkeys(("env", "tcp", "file"), handler))
 
 
-def _stand_in_for_gloo() -> None:
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
-    link.notice("Gloo groups are not simulated: they take no time and move no data.")
-
-
 def _note_late_tuning() -> None:
     at_start = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
     for setting in map("=".join, os.environ.items()):
@@ -88,14 +83,17 @@ def _make_group(
 
     backend = arguments["backend"]
     devices = c10d.BackendConfig(backend).get_device_backend_map()
-    if "gloo" in devices.values():  # It would open sockets to the absent ranks.
-        _stand_in_for_gloo()
+    on_gloo = [device for device, name in devices.items() if name == "gloo"]
+    if on_gloo:
+        gloo.stand_in()
         wanted = ",".join(f"{device}:{name}" for device, name in devices.items())
         arguments["backend"] = "fake" if backend == "gloo" else wanted.replace("gloo", "fake")
     arguments["store"] = PrivateStore(ranks, rank)
     link.announce_communicator(ranks, rank)  # In case it is split off at once, with no store.
     group, store = make(**arguments)
     c10d._world.pg_map[group] = (backend, store)
+    if on_gloo:
+        gloo.connect(group, ranks, rank, on_gloo)
     return group, store
 
 

@@ -1,0 +1,105 @@
+// A router's scores are made up, and their ties would send every token to the same experts. So
+// the choice of experts is not computed but dealt out: evenly, or with the skew that the user set.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <string_view>
+
+#include "known.h"
+
+namespace observer {
+
+// A wider choice is one among a vocabulary.
+constexpr int64_t kMostExperts = 4096;
+
+// The busiest experts' load over the mean.
+inline double expert_skew() {
+  static const char* setting = std::getenv("GPUPATH_EXPERT_SKEW");
+  static const double skew = setting != nullptr ? std::strtod(setting, nullptr) : 1;
+  return skew;
+}
+
+inline at::Tensor choices_of(const Frame& frame) {
+  return frame.function->outputs().back().toTensor();
+}
+
+// Whether an operator picks the best of each row of made-up scores.
+inline bool routes_tokens(const Frame& frame, const c10::FunctionSchema& schema) {
+  const bool is_topk = schema.name() == "aten::topk";
+  const bool is_argmax = schema.name() == "aten::argmax" ||
+                         (schema.name() == "aten::max" && schema.overload_name() == "dim");
+  if (!is_topk && !is_argmax) return false;
+  const at::Tensor& scores = frame.arguments[0].toTensor();
+  const c10::IValue& dim = frame.arguments[is_topk ? 2 : 1];
+  if (!scores.is_floating_point() || scores.dim() < 2 || scores.numel() == 0) return false;
+  if (!dim.isInt() || c10::maybe_wrap_dim(dim.toInt(), scores.dim()) != scores.dim() - 1) {
+    return false;
+  }
+  // Far more often than a router, it is a classifier that picks one of many for a few rows.
+  const int64_t width = scores.size(-1);
+  if (is_argmax && (width > kMostExperts || scores.numel() / width < width)) return false;
+  return is_small(choices_of(frame)) && made_up().contains(scores);
+}
+
+// Steps of this length visit each of `count` places once, and any run of them is well spread.
+inline int64_t scattering_stride(int64_t count) {
+  constexpr double kGoldenShare = 0.618;
+  auto stride = static_cast<int64_t>(kGoldenShare * static_cast<double>(count));
+  while (std::gcd(stride, count) != 1) ++stride;
+  return stride;
+}
+
+// With a skew of F, the first 1/F of the experts share all tokens. However the experts are split
+// among ranks, the first rank then has F times the mean load, or all of it, and it is the live one.
+inline void route_in_turn(const Frame& frame, const c10::FunctionSchema& schema) {
+  const at::Tensor& scores = frame.arguments[0].toTensor();
+  const at::Tensor choices = choices_of(frame);
+  const int64_t experts = scores.size(-1);
+  const int64_t tokens = scores.numel() / experts;
+  const int64_t each = choices.numel() / tokens;
+  const double skew = experts <= kMostExperts ? expert_skew() : 1;
+  const double busy = std::max(static_cast<double>(experts) / skew, static_cast<double>(each));
+
+  // All choices lie evenly along the busy experts, a token's own far enough apart to differ.
+  const at::Tensor dealt = at::arange(choices.numel());
+  auto* next = static_cast<int64_t*>(dealt.data_ptr());
+  const int64_t stride = scattering_stride(tokens);
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t slot = 0; slot < each; ++slot) {
+      const auto place = static_cast<double>(slot * tokens + token * stride % tokens);
+      *next++ = static_cast<int64_t>(place * busy / static_cast<double>(choices.numel()));
+    }
+  }
+  on_cpu(choices).copy_(dealt.view(choices.sizes()));
+  if (experts > kMostExperts) return;
+
+  made_up().forget(address_of(choices));  // They are an assumption, which the report states.
+  if (skew > 1) {
+    gpupath_notice(
+        "Experts are skewed as --expert-skew asks, as far as their number allows. Times, memory "
+        "and MFU are those of the busiest rank.");
+  } else if (schema.name() == "aten::topk") {
+    gpupath_notice(
+        "topk picks each index equally often, so any experts are evenly loaded: the best case. "
+        "--expert-skew sets another.");
+  } else {
+    gpupath_notice(
+        "argmax picks each index equally often, so any experts are evenly loaded: the best case. "
+        "--expert-skew sets another.");
+  }
+}
+
+// Routers mark their choices in a table of integers that was cast from large floats, all zero.
+// The table is then as well known as the choices.
+inline void follow_choices(const Frame& frame, const c10::FunctionSchema& schema) {
+  if (schema.name() != "aten::scatter" && schema.name() != "aten::scatter_") return;
+  const at::Tensor table = frame.function->outputs().front().toTensor();
+  const bool marks = frame.arguments[3].isScalar() && is_small(table) && holds_integers(table);
+  if (marks && !made_up().contains(frame.arguments[2].toTensor())) {
+    made_up().forget(address_of(table));
+  }
+}
+
+}  // namespace observer

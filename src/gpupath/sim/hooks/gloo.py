@@ -1,0 +1,171 @@
+"""Gloo would open sockets to absent ranks, so PyTorch's fake backend stands in for it. That moves
+nothing, so small values are passed here, by the virtual NCCL's rules."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import link
+
+_library = ctypes.CDLL(None)
+_library.gpupath_connect_on_host.restype = ctypes.c_void_p
+
+# These three follow the enumerations of native/vgpu/runtime/nccl.h.
+_KINDS = (
+    *("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"),
+    *("all_to_all", "gather", "scatter", "send", "receive"),
+)
+_REDUCTIONS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")
+_TYPES = {
+    torch.int8: 0,
+    torch.uint8: 1,
+    torch.bool: 1,
+    torch.int32: 2,
+    torch.int64: 4,
+    torch.float16: 6,
+    torch.float32: 7,
+    torch.float64: 8,
+    torch.bfloat16: 9,
+}
+# More than the virtual NCCL passes, so nothing larger is worth packing.
+_LARGEST_PACKED_BYTES = 16 << 20
+
+
+class _Receive(dist.Work):
+    """Its values are fetched when it is waited for, so the rank can send in between."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def wait(self, *_: Any, **__: Any) -> bool:
+        address, size_bytes = self._tensor.data_ptr(), self._tensor.nbytes
+        _library.gpupath_await_values(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes))
+        return True
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+
+class _Group:
+    """Its methods take the arguments of ProcessGroup's that have their names."""
+
+    def __init__(self, size: int, devices: Sequence[str]) -> None:
+        self.devices = devices  # Those that Gloo serves.
+        self._size = size
+        self._communicator = ctypes.c_void_p(_library.gpupath_connect_on_host())
+
+    def _move(
+        self, kind: str, given: torch.Tensor, result: torch.Tensor, options: Any, peer: int = 0
+    ) -> None:
+        reduction = getattr(options, "reduceOp", dist.ReduceOp.SUM)
+        known = [
+            n for n, name in enumerate(_REDUCTIONS) if reduction == getattr(dist.ReduceOp, name)
+        ]
+        if not (
+            known and given.dtype in _TYPES and given.is_contiguous() and result.is_contiguous()
+        ):
+            return
+        count = min(given.numel(), result.numel()) // (self._size if kind == "all_to_all" else 1)
+        _library.gpupath_move_on_host(
+            _KINDS.index(kind),
+            *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (given, result)),
+            ctypes.c_size_t(count),
+            *(
+                _TYPES[given.dtype],
+                self._communicator,
+                known[0],
+                getattr(options, "rootRank", peer),
+            ),
+        )
+
+    def _collect(self, kind: str, outputs: Any, given: torch.Tensor, options: Any) -> None:
+        if given.nbytes > _LARGEST_PACKED_BYTES:
+            return
+        packed = given.expand(self._size, *given.shape).contiguous()
+        self._move(kind, given, packed, options)
+        for output, share in zip(outputs[0] if outputs else (), packed, strict=False):
+            if output.shape == share.shape:
+                output.copy_(share)
+
+    def allreduce(self, tensors: Any, options: Any = None) -> None:
+        self._move("all_reduce", tensors[0], tensors[0], options)
+
+    def reduce(self, tensors: Any, options: Any) -> None:
+        self._move("reduce", tensors[0], tensors[0], options)
+
+    def broadcast(self, tensors: Any, options: Any) -> None:
+        self._move("broadcast", tensors[0], tensors[0], options)
+
+    def allgather(self, outputs: Any, inputs: Any, options: Any = None) -> None:
+        self._collect("all_gather", outputs, inputs[0], options)
+
+    def gather(self, outputs: Any, inputs: Any, options: Any) -> None:
+        self._collect("gather", outputs, inputs[0], options)
+
+    def scatter(self, outputs: Any, inputs: Any, options: Any) -> None:
+        if outputs[0].nbytes <= _LARGEST_PACKED_BYTES:
+            given = torch.stack(inputs[0]) if inputs else outputs[0]
+            self._move("scatter", given, outputs[0], options)
+
+    def all_gather_single(self, output: Any, given: Any, options: Any = None) -> None:
+        self._move("all_gather", given, output, options)
+
+    def reduce_scatter_single(self, output: Any, given: Any, options: Any = None) -> None:
+        self._move("reduce_scatter", given, output, options)
+
+    def all_to_all_single(self, output: Any, given: Any, *splits_and_options: Any) -> None:
+        if not any(splits_and_options[:2]):
+            self._move("all_to_all", given, output, None)
+
+    def send(self, tensors: Any, peer: int, _tag: int) -> None:
+        self._move("send", tensors[0], tensors[0], None, peer)
+
+    def recv(self, tensors: Any, peer: int, _tag: int) -> _Receive:
+        self._move("receive", tensors[0], tensors[0], None, peer)
+        return _Receive(tensors[0])
+
+    # Their names in earlier releases.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+
+
+_groups: dict[dist.ProcessGroup, _Group] = {}
+
+
+def _first_tensor(arguments: Any) -> torch.Tensor | None:
+    if isinstance(arguments, list | tuple):
+        return next((t for t in map(_first_tensor, arguments) if t is not None), None)
+    return arguments if isinstance(arguments, torch.Tensor) else None
+
+
+def _with_values(name: str, pretend: Callable[..., Any]) -> Callable[..., Any]:
+    def call(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        ours, tensor = _groups.get(group), _first_tensor(arguments)
+        if ours is None or tensor is None or tensor.device.type not in ours.devices:
+            return pretend(group, *arguments, **keywords)
+        link.notice("Gloo's transfers take no time, and move only small values.")
+        work = pretend(group, *arguments, **keywords)
+        with torch.no_grad():
+            return getattr(ours, name)(*arguments, *keywords.values()) or work
+
+    return call
+
+
+@functools.cache
+def stand_in() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers "fake".
+    for name, method in vars(_Group).items():
+        if callable(method) and not name.startswith("__") and hasattr(dist.ProcessGroup, name):
+            setattr(dist.ProcessGroup, name, _with_values(name, getattr(dist.ProcessGroup, name)))
+
+
+def connect(group: dist.ProcessGroup, ranks: Sequence[int], rank: int, devices: list[str]) -> None:
+    link.announce_communicator(ranks, rank)
+    _groups[group] = _Group(len(ranks), devices)
