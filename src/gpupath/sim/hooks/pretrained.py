@@ -52,6 +52,11 @@ def accept_config_alone() -> None:
     @functools.wraps(resolve)
     def resolve_or_make(*positional: Any, **keywords: Any) -> Any:
         caller = sys._getframe(1).f_locals  # from_pretrained has read the config by now.
+        if os.environ.get("USE_HUB_KERNELS") == "OFFLINE" and "kernels" in sys.modules:
+            link.notice(
+                "With no network, transformers used PyTorch's kernels and none from the hub, "
+                "which may be faster."
+            )
         try:
             files, shards = resolve(*positional, **keywords)
             if all(map(_is_there, files or ())):

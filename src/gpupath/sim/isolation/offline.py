@@ -25,6 +25,8 @@ _FOLDERS = ("CLEARML_CACHE_DIR", "COMET_OFFLINE_DIRECTORY", "NEPTUNE_DATA_DIRECT
 def offline_variables(current: Mapping[str, str], temporary: Path) -> dict[str, str]:
     """What to add to the environment `current`. Trackers may write below `temporary`."""
     variables = _OFFLINE | dict.fromkeys(_FOLDERS, str(temporary))
+    # transformers would fail to fetch them. It takes any word but a yes for no.
+    variables["USE_HUB_KERNELS"] = current.get("USE_HUB_KERNELS", "OFFLINE")
     uri = current.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith(("http", "databricks", "postgresql", "mysql", "mssql")):
         variables["MLFLOW_TRACKING_URI"] = (temporary / "mlruns").as_uri()
