@@ -63,3 +63,57 @@ def test_a_compiled_result_reads_as_any_other(run):
 
 def test_compiled_outputs_are_activations(run):
     assert run.result["memory"]["most_by_kind_bytes"]["weights"] == 0
+
+
+def test_the_compiler_prints_nothing_of_ours(run):
+    assert "Compiled module path" not in run.output
+
+
+PRODUCTS = """
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    @triton.autotune([triton.Config({"TILE": tile}) for tile in (128, 64)], key=["n"])
+    @triton.jit
+    def product(a, b, c, n, TRIANGULAR: tl.constexpr, TILE: tl.constexpr):
+        rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+        columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for k in range(0, (tl.program_id(0) + 1) * TILE if TRIANGULAR else n, 32):
+            along = k + tl.arange(0, 32)
+            left = tl.load(a + rows * n + along[None, :])
+            total += tl.dot(left, tl.load(b + along[:, None] * n + columns))
+        tl.store(c + rows * n + columns, total)
+
+    a = torch.empty(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    tiled = product[lambda meta: (8192 // meta["TILE"],) * 2]
+    q = a.view(4, 32, 4096, 128).requires_grad_()
+    flex = torch.compile(flex_attention)
+
+    def flexed(window):
+        mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < window), 1, 1, 4096, 4096)
+        return seconds(lambda: flex(q, q, q, block_mask=mask).backward(q))
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        flash = torch.nn.functional.scaled_dot_product_attention
+        print("seconds", json.dumps({
+            "cublas": seconds(lambda: a @ a),
+            "full": seconds(lambda: tiled(a, a, a, 8192, False)),
+            "half": seconds(lambda: tiled(a, a, a, 8192, True)),
+            "flash": seconds(lambda: flash(q, q, q, is_causal=True).backward(q)),
+            "causal": flexed(torch.tensor(4096, device="cuda")),
+            "window": flexed(torch.tensor(512, device="cuda")),
+        }))
+"""
+
+
+@pytest.mark.full
+def test_kernels_that_multiply_are_priced_by_the_products_that_they_make(sim):
+    run = sim("--gpus", 1, "train.py", source=SOURCE.partition("    @triton.jit")[0] + PRODUCTS)
+    assert run.status == 0, run.output
+    [seconds] = run.printed("seconds")
+    assert 1 < seconds["full"] / seconds["cublas"] < 1.3
+    assert seconds["half"] / seconds["full"] == pytest.approx(0.5, abs=0.05)
+    assert seconds["causal"] / seconds["flash"] == pytest.approx(1, abs=0.1)
+    assert 0.25 < seconds["window"] / seconds["causal"] < 0.5
+    assert "unpriced" not in run.result["kernel_time_by_basis_s"]

@@ -89,8 +89,9 @@ class KernelCosts:
 def _rule_for(op: Op) -> Rule:
     if op.gemms:
         return gemm.library_gemms
-    if generated.is_generated(op):
-        return generated.generated
+    for count, counted in generated.RULES.items():
+        if count in op.arguments:
+            return counted
     if rule := RULES_BY_OPERATOR.get(short_name(op)):
         return rule
     # A generic kernel's size is known only from its operator's tensors.

@@ -5,17 +5,21 @@ import ctypes
 import functools
 import importlib
 import json
+import math
 import struct
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import link
+from .flex import describe_flex
+from .triton_products import count_products
 
 INDUCTOR_MODULE = "torch._inductor.runtime.triton_heuristics"
 CODEGEN_MODULE = "torch._inductor.codegen.triton"
-TRITON_MODULE = "triton.runtime.jit"
+TRITON_MODULE = "triton"
 
 Describe = Callable[[bytes | None], None]
 MakeUp = Callable[[ctypes.c_size_t], None]
@@ -35,7 +39,7 @@ def _tensor_bytes(values: Iterable[Any]) -> int:
 
 
 @contextlib.contextmanager
-def _describing(describe: Describe, arguments: dict[str, int]) -> Iterator[None]:
+def _describing(describe: Describe, arguments: dict[str, Any]) -> Iterator[None]:
     describe(json.dumps(arguments).encode())
     try:
         yield
@@ -55,11 +59,6 @@ def _fill_if_small(result: Any, make_up: MakeUp) -> None:
         make_up(ctypes.c_size_t(result.untyped_storage().data_ptr()))
 
 
-def _multiplies(function: Any) -> bool:
-    """Then its bytes say little about its time, and it is left unpriced."""
-    return "dot(" in function.src
-
-
 def _stop_tuning(config: Any, tuner: Any) -> None:
     """Nothing is gained by it on a GPU whose costs ignore a kernel's configuration."""
 
@@ -72,8 +71,10 @@ def _stop_tuning(config: Any, tuner: Any) -> None:
     tuner.coordinate_descent_tuning = lambda _, launcher, *__, **___: launcher
 
 
-def _bytes_of_generated(kernel: Any, values: Iterable[Any]) -> dict[str, int]:
-    if kernel.heuristic_type.name == "TEMPLATE" or _multiplies(kernel.fn):
+def _describe_generated(kernel: Any, values: Iterable[Any]) -> dict[str, Any]:
+    if kernel.heuristic_type.name == "TEMPLATE":
+        return describe_flex(dict(zip(kernel.fn.arg_names, values, strict=False)))
+    if "dot(" in kernel.fn.src:  # Its bytes say little about its time, so it is left unpriced.
         return {}
     passed_bytes = _tensor_bytes(values)
     meta = kernel.inductor_meta
@@ -100,7 +101,7 @@ def hook_inductor(describe: Describe, make_up: MakeUp) -> None:
     @functools.wraps(run)
     def run_described(kernel: Any, *values: Any, **keywords: Any) -> Any:
         link.notice("MFU counts any recomputation inside torch.compile as useful work.")
-        with _describing(describe, _bytes_of_generated(kernel, values)):
+        with _describing(describe, _describe_generated(kernel, values)):
             result = run(kernel, *values, **keywords)
         updated = kernel.inductor_meta.get("mutated_arg_names", ())  # They keep their values.
         for name, value in zip(kernel.fn.arg_names, values, strict=False):
@@ -113,17 +114,52 @@ def hook_inductor(describe: Describe, make_up: MakeUp) -> None:
     tuner.run = run_described
 
 
+def _describe_own(kernel: Any, grid: Sequence[int], values: Sequence[Any]) -> dict[str, Any]:
+    """Of a kernel that a person wrote. Empty if it multiplies matrices beyond counting."""
+    passed = {"passed_bytes": _tensor_bytes(values)}
+    ir = kernel.asm["ttir"]
+    if "tt.dot" not in ir:
+        return passed
+    kinds = zip(kernel.src.signature.values(), values, strict=False)
+    integers = (x if isinstance(x, int) else None for kind, x in kinds if kind != "constexpr")
+    products = count_products(ir, tuple(grid), tuple(integers))
+    return passed | products._asdict() if products else {}
+
+
+def _keep_first_that_runs(tuner: Any) -> None:
+    """Tuning would compile and time every configuration, and the price depends on none."""
+    bench = tuner._bench
+
+    def bench_once(self: Any, *values: Any, **keywords: Any) -> Any:
+        if vars(self).get("_has_run_with") is self.nargs:
+            return [math.inf] * 3
+
+        def run_once(run: Callable[[], None], **_: Any) -> list[float]:
+            run()
+            self._has_run_with = self.nargs
+            return [0.0] * 3
+
+        self.do_bench = run_once
+        return bench(self, *values, **keywords)
+
+    tuner._bench = bench_once
+
+
 def hook_triton(describe: Describe) -> None:
-    kernel = importlib.import_module(TRITON_MODULE).JITFunction
-    run = kernel.run
+    triton: Any = importlib.import_module(TRITON_MODULE)
+    _keep_first_that_runs(triton.runtime.Autotuner)
+    run, prepare = triton.JITFunction.run, triton.compiler.CompiledKernel.launch_metadata
+
+    @functools.wraps(prepare)
+    def describe_then_prepare(kernel: Any, grid: Sequence[int], stream: int, *values: Any) -> Any:
+        if sys._getframe(1).f_code is run.__code__:  # Inductor describes its own launches.
+            describe(json.dumps(_describe_own(kernel, grid, values)).encode())
+        return prepare(kernel, grid, stream, *values)
 
     @functools.wraps(run)
-    def run_described(self: Any, *values: Any, **keywords: Any) -> Any:
-        multiplies = _multiplies(self)
-        passed = (
-            {} if multiplies else {"passed_bytes": _tensor_bytes([*values, *keywords.values()])}
-        )
-        with _describing(describe, passed):
-            return run(self, *values, **keywords)
+    def run_described(*values: Any, **keywords: Any) -> Any:
+        with _describing(describe, {}):
+            return run(*values, **keywords)
 
-    kernel.run = run_described
+    triton.compiler.CompiledKernel.launch_metadata = describe_then_prepare
+    triton.JITFunction.run = run_described
