@@ -46,6 +46,8 @@ void gpupath_submit_operator(void* stream, const char* description, bool recompu
 void gpupath_describe_gemm(const GpupathGemm* gemm);
 // Count device memory that no allocation call hands out. False if it does not fit.
 bool gpupath_hold(const char* holder, int64_t bytes);
+// Block until the receives that were posted into this memory have their values.
+void gpupath_await_values(const void* begin, size_t size_bytes);
 // Put a warning in the report, once.
 void gpupath_notice(const char* text);
 // Report a call that is not emulated.

@@ -33,8 +33,19 @@ inline bool is_small(const at::Tensor& tensor) {
   return is_plain(tensor) && tensor.nbytes() <= limit_bytes(tensor);
 }
 
+// Call before reading or writing a tensor's memory, into which a receive may have been posted.
+inline void await_values(const at::Tensor& tensor) {
+  if (!is_plain(tensor) || !tensor.is_cuda() || tensor.numel() == 0) return;
+  int64_t span = 1;
+  for (int64_t i = 0; i < tensor.dim(); ++i) span += (tensor.size(i) - 1) * tensor.stride(i);
+  const auto* block = static_cast<const char*>(tensor.storage().data());
+  gpupath_await_values(block + tensor.storage_offset() * tensor.itemsize(),
+                       span * tensor.itemsize());
+}
+
 inline at::Tensor on_cpu(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
+  await_values(tensor);
   return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
                        at::TensorOptions().dtype(tensor.scalar_type()));
 }

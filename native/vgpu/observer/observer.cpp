@@ -124,8 +124,10 @@ void launched(void* stream, const char* kernel, const GpupathGemm* gemm) {
 size_t real_copy_limit_bytes() {
   bool has_integers = false;
   if (const Frame* frame = current_operator()) {
-    for_each_tensor(frame->arguments,
-                    [&](const at::Tensor& t) { has_integers |= holds_integers(t); });
+    for_each_tensor(frame->arguments, [&](const at::Tensor& tensor) {
+      has_integers |= holds_integers(tensor);
+      if (is_small(tensor)) await_values(tensor);  // The copy is about to be made.
+    });
   }
   return has_integers ? kIntegerLimitBytes : kFloatLimitBytes;
 }

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "known.h"
+#include "routing.h"
 
 namespace observer {
 
@@ -99,43 +100,29 @@ inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
 inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) {
   // all() of unknown flags is true and any() is false: sanity checks pass either way.
   const bool is_all = schema.name() == "aten::all";
+  // Large floats lie in (0, 1), so cast to true and to the integer 0.
+  const bool is_cast = schema.name() == "aten::copy_";
   const auto fill = [&](const at::Tensor& tensor) {
     if (!is_small(tensor) || tensor.numel() == 0) return;
     made_up().add(tensor);
+    const bool is_true = is_all || (is_cast && tensor.scalar_type() == at::kBool);
     try {
-      on_cpu(tensor).fill_(is_all || !holds_integers(tensor) ? 1 : 0);
+      on_cpu(tensor).fill_(is_true || !holds_integers(tensor) ? 1 : 0);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): packed types have no 1.
     }
   };
   for (const at::Tensor& tensor : new_tensors(frame)) fill(tensor);
+  if (is_cast) for_each_tensor(frame.arguments[0], fill);
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     if (schema.arguments()[i].is_out()) for_each_tensor(frame.arguments[i], fill);
   }
-}
-
-// A router's scores are made up, and their ties would send every token to the same experts.
-inline bool routes_tokens(const Frame& frame, const c10::FunctionSchema& schema) {
-  if (schema.name() != "aten::topk") return false;
-  const at::Tensor& scores = frame.arguments[0].toTensor();
-  if (!scores.is_floating_point() || scores.dim() < 2 || scores.numel() == 0) return false;
-  const int64_t dim = c10::maybe_wrap_dim(frame.arguments[2].toInt(), scores.dim());
-  if (dim != scores.dim() - 1) return false;
-  if (!is_small(frame.function->outputs()[1].toTensor())) return false;
-  return made_up().contains(scores);
-}
-
-inline void route_in_turn(const Frame& frame) {
-  const at::Tensor chosen = on_cpu(frame.function->outputs()[1].toTensor());
-  const int64_t experts = frame.arguments[0].toTensor().size(-1);
-  chosen.copy_(at::arange(chosen.numel()).remainder_(experts).view(chosen.sizes()));
-  gpupath_notice("topk picks each index in turn, so any experts are evenly loaded: the best case.");
 }
 
 inline void give_values(const Frame& frame, const c10::OperatorHandle& op) {
   const Unobserved unobserved;
   if (routes_tokens(frame, op.schema())) {
     fill_results(frame, op.schema());
-    return route_in_turn(frame);
+    return route_in_turn(frame, op.schema());
   }
   if (!is_worth_running(frame, op)) return fill_results(frame, op.schema());
   try {
@@ -144,6 +131,7 @@ inline void give_values(const Frame& frame, const c10::OperatorHandle& op) {
     // The CPU lacks this type, or an index came from a tensor with no values.
     fill_results(frame, op.schema());
   }
+  follow_choices(frame, op.schema());
 }
 
 }  // namespace observer

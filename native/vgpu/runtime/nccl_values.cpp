@@ -257,7 +257,6 @@ void receive_from_peer(const Call& call, const std::vector<Call>& group) {
   if (communicator.is_on_host || communicator.is_live(call.peer)) {
     posted_receives().post(call.output, call.share_bytes(),
                            next_payload(communicator, call.peer, communicator.member));
-    if (!communicator.is_on_host) posted_receives().complete_within(call.output, 1);
   } else if (const Call* send = mirrored_send(call, group)) {
     std::memmove(call.output, send->input, std::min(call.share_bytes(), send->share_bytes()));
   }
