@@ -22,7 +22,7 @@ def _flag(metavar: str, help_text: str, *names: str) -> object:
 
 def sim(
     command: Annotated[
-        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE | torchrun ...) [ARGS]...")
+        list[str], typer.Argument(metavar="(SCRIPT | -m MODULE | LAUNCH LINE) [ARGS]...")
     ],
     cluster: Annotated[str, _flag("NAME|FILE", "A preset or a cluster file.")] = "dgx-h100",
     gpus: Annotated[int | None, _flag("N", "How many GPUs; one host if not given.")] = None,

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -18,12 +17,13 @@ from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_
 from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
 from gpupath.sim import host_memory
-from gpupath.sim.command import Command, parse_command
 from gpupath.sim.conversation import Conversation, SourceNeededError
 from gpupath.sim.isolation import Allowances, Isolation
+from gpupath.sim.job import Command
 from gpupath.sim.launch import Launch
 from gpupath.sim.options import Options
 from gpupath.sim.process import RankProcess
+from gpupath.sim.rehearsal.outside import find_command
 from gpupath.sim.supervisor import Limits, Listener, Supervisor
 from gpupath.units import format_names, format_ranks
 from gpupath.vgpu.build import build_for, cache_folder
@@ -54,16 +54,17 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
         raise InputError(
             f"--loader-time is {options.loader_time_s:g}; give 0 to {MAX_LOADER_TIME_S} s"
         )
-    command = parse_command(words)
+    command, preparation = find_command(
+        words, options, lambda data: listener.output(data, is_error=True)
+    )
     cluster = _load_cluster(command, options)
-    environment = {**os.environ, **command.environment}
-    environment["GPUPATH_EXPERT_SKEW"] = str(options.expert_skew)
+    environment = {**command.environment, "GPUPATH_EXPERT_SKEW": str(options.expert_skew)}
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if "cudaMallocAsync" in environment.get(name, ""):
             raise InputError(f"{name} asks for cudaMallocAsync, which is not emulated; drop that")
     interpreter = inspect_interpreter(
         options.python or command.python or sys.executable,
-        command.target if command.is_module else None,
+        command.target if command.is_module_here else None,
     )
     return Launch(
         command,
@@ -72,6 +73,7 @@ def prepare(words: Sequence[str], options: Options, listener: Listener) -> Launc
         build_for(interpreter, listener.progress),
         environment,
         options,
+        preparation,
     )
 
 
@@ -97,12 +99,12 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
             again = f"ranks send to each other, so starting again with {format_ranks(live_ranks)}"
             listener.output(f"gpupath: {again}\n".encode(), is_error=True)
 
-    notes = list(outcome.notes)
+    notes = [*launch.command.notes, *outcome.notes]
     first = conversation.speakers[live_ranks[0]]
     if first.was_stopped and options.steps is None:
         notes.append(f"The script was stopped after {first.updates - 1} steps; --steps sets that.")
     if launch.command.nodes not in (None, cluster.host_of(cluster.world_size - 1) + 1):
-        notes.append(f"--gpus {cluster.world_size} overrode torchrun's --nnodes.")
+        notes.append(f"--gpus {cluster.world_size} overrode the launch line's number of nodes.")
     recording = Recording(
         command=launch.command.python_arguments,
         torch_version=launch.interpreter.torch_version,
@@ -158,6 +160,7 @@ def _run_ranks(
         tempfile.TemporaryDirectory(prefix="run-", dir=cache_folder()) as scratch,
         Isolation(allowances, Path(scratch)) as isolation,
     ):
+        launch = launch.prepared_in(isolation)
         with contextlib.ExitStack() as stack:
             processes = [
                 stack.enter_context(
