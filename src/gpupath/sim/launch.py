@@ -49,7 +49,8 @@ class Launch:
         if self.preparation is None:
             return self
         command = self.preparation.run_in(isolation, show=lambda _: None)
-        return replace(self, command=command, base_environment=command.environment)
+        environment = {**self.base_environment, **command.environment}
+        return replace(self, command=command, base_environment=environment)
 
     @property
     def argv(self) -> list[str]:
