@@ -10,6 +10,7 @@
 
 #include "allocations.h"
 #include "describe.h"
+#include "host_tensors.h"
 #include "values.h"
 
 namespace observer {
@@ -220,6 +221,7 @@ extern "C" void gpupath_observer_start() {
                                              is_pinning_memory, collective_name};
   gpupath_observe(&kObserver);
   override_sized_by_values();
+  host::leave_large_tensors_blank();
   at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
                             .needsInputs(true)
                             .needsOutputs(true)

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import SETTINGS_VARIABLE, clocks, link
+from . import SETTINGS_VARIABLE, clocks, link, pretrained, weights
 from .imports import after_import
 
 
@@ -20,6 +20,8 @@ def start() -> None:
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
         after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
+        checkpoints.save_with_holes()
+        after_import(checkpoints.WRITER_MODULE, checkpoints.let_shards_seek)
         after_import(checkpoints.PLANNER_MODULE, checkpoints.accept_mirrored_plans)
         after_import(symmetric.MODULE, symmetric.install)
         if is_timed:
@@ -29,6 +31,9 @@ def start() -> None:
         link.attach(settings["socket"])
         clocks.install()
     after_import("torch", hook_torch)
+    after_import(weights.MODULE, weights.read_shapes_only)
+    after_import(weights.TORCH_MODULE, weights.write_holes)
+    after_import(pretrained.MODULE, pretrained.accept_config_alone)
 
 
 def _observe(settings: dict[str, Any]) -> None:
