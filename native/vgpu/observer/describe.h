@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <span>
 #include <string>
 
 #include "../json.h"
-#include "frame.h"
+#include "known.h"
 
 namespace observer {
 
@@ -54,6 +55,29 @@ inline std::string describe_kernel(const Frame& frame, std::string_view argument
   return out + '}';
 }
 
+// Attention over packed sequences takes as long as they have pairs of a query and a key.
+inline void append_packed_pairs(std::string& out, const Frame& frame,
+                                const c10::FunctionSchema& schema) {
+  if (schema.name().find("attention") == std::string::npos) return;
+  auto index = schema.argumentIndexWithName("cum_seq_q");
+  if (!index) index = schema.argumentIndexWithName("cu_seqlens_q");
+  if (!index) return;
+  std::vector<std::span<const int32_t>> starts;  // Of the queries, then of the keys.
+  for (const int at : {*index, *index + 1}) {
+    for_each_tensor(frame.arguments[at], [&](const at::Tensor& tensor) {
+      if (tensor.scalar_type() != at::kInt || !is_small(tensor)) return;
+      starts.emplace_back(tensor.const_data_ptr<int32_t>(), tensor.numel());
+    });
+  }
+  if (starts.size() < 2) return;
+  int64_t pairs = 0;
+  for (size_t i = 1; i < std::min(starts[0].size(), starts[1].size()); ++i) {
+    pairs +=
+        (int64_t{starts[0][i]} - starts[0][i - 1]) * (int64_t{starts[1][i]} - starts[1][i - 1]);
+  }
+  out += R"(,"packed_pairs":)" + json::fields(pairs);
+}
+
 inline std::string describe_operator(const Frame& frame, const c10::FunctionSchema& schema) {
   std::string out = R"({"name":)" + json::fields(schema.name()) + R"(,"arguments":{)";
   std::vector<std::string_view> written;
@@ -63,6 +87,7 @@ inline std::string describe_operator(const Frame& frame, const c10::FunctionSche
     append_value(out, frame.arguments[i]);
     if (is_written(argument)) written.emplace_back(argument.name());
   }
+  append_packed_pairs(out, frame, schema);
   json::append_list(out += R"(},"written":)", written);
   json::append_each(out += R"(,"outputs":)", new_tensors(frame),
                     [&](const at::Tensor& tensor) { append_value(out, tensor); });

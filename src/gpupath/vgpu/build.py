@@ -1,4 +1,4 @@
-"""Compiles, once for each PyTorch, the two libraries that depend on it."""
+"""Compiles, once for each PyTorch, the libraries that depend on it."""
 
 import fcntl
 import hashlib
@@ -16,7 +16,14 @@ from typing import IO
 from gpupath.cluster.gpus import find_gpu
 from gpupath.errors import InputError
 from gpupath.vgpu import refusals
-from gpupath.vgpu.environment import OBSERVER, REFUSALS, installed_folder, virtual_gpu_environment
+from gpupath.vgpu.environment import (
+    CUDART,
+    OBSERVER,
+    REFUSALS,
+    RUNTIME,
+    installed_folder,
+    virtual_gpu_environment,
+)
 from gpupath.vgpu.interpreter import Interpreter
 
 _TIMEOUT_S = 900
@@ -106,10 +113,28 @@ def _build(interpreter: Interpreter, compiler: list[str], folder: Path) -> None:
         [*compiler, "-shared", "-fPIC", folder / "refusals.cpp", "-o", folder / REFUSALS],
     )
 
+    _build_cudart(interpreter.cuda_major, cuda_headers, compiler, folder)
+
     _run(
         f"run PyTorch {interpreter.torch_version} on the virtual GPU; try torch==2.14.1",
         [interpreter.executable, "-c", _SELF_TEST, folder / OBSERVER],
         environment=virtual_gpu_environment(os.environ, find_gpu("h100-sxm-80gb"), 1, folder),
+    )
+
+
+def _build_cudart(major: int, headers: Path, compiler: list[str], folder: Path) -> None:
+    """Preloading misses a program that opens libcudart itself, as cuDNN's front end does. This
+    library answers to that name, and leads lookups on to ours."""
+    name = f"libcudart.so.{major}"
+    source = installed_folder() / "source" / "observer"
+    (folder / "cudart.map").write_text(f"{name} {{ global: cuda*; }};")
+    _run(
+        f"compile a library; {_COMPILER_MEND}",
+        [*compiler, "-shared", "-fPIC", f"-I{source}", "-isystem", headers],
+        [source / "cudart.cpp", "-o", folder / CUDART],
+        ["-Xlinker", f"--version-script={folder / 'cudart.map'}", f"-Wl,-soname,{name}"],
+        ["-Wl,--no-as-needed", f"-L{installed_folder() / 'lib'}", f"-l:{RUNTIME}"],
+        [f"-L{folder}", f"-l:{REFUSALS}"],
     )
 
 

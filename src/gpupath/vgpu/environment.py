@@ -9,6 +9,7 @@ from gpupath.cluster.gpus import Gpu
 
 RUNTIME = "libgpupath_runtime.so"
 REFUSALS = "libgpupath_refusals.so"
+CUDART = "libcudart.so.virtual"
 OBSERVER = "libgpupath_observer.so"
 
 
@@ -42,7 +43,9 @@ def virtual_gpu_environment(
         **{f"GPUPATH_VGPU_{name}": str(value) for name, value in sheet.items()},
         # By bare name, since LD_PRELOAD cannot hold a path with a space. The first to define a
         # symbol wins: ours, then the refusals, and never NVIDIA's.
-        **prepend(base, "LD_PRELOAD", "libcuda.so.1", RUNTIME, REFUSALS),
+        **prepend(base, "LD_PRELOAD", "libcuda.so.1", RUNTIME, REFUSALS, CUDART),
         **prepend(base, "LD_LIBRARY_PATH", libraries, built),
         "TRITON_LIBCUDA_PATH": str(libraries),
+        # Transformer Engine's own builds of a few kernels then serve, and need no toolkit.
+        "NVTE_DISABLE_NVRTC": "1",
     }

@@ -41,6 +41,7 @@ class Backend:
 
 FLASH = Backend("flash", heads_first=False)
 CUDNN = Backend("cudnn", heads_first=True)
+CUDNN_TOKENS_FIRST = Backend("cudnn", heads_first=False)
 EFFICIENT = Backend("flash", False, forward_speed=0.55, backward_speed=0.35, basis=Basis.WEAK)
 
 
@@ -130,9 +131,9 @@ def _round_up(size: float, step: int) -> int:
 
 
 def fused_attention(backend: Backend, device: Device, op: Op) -> Work:
-    backward = op.name.endswith("backward")
+    backward = op.name.endswith("backward") or "bwd of " in op.name
     curve = device.curves.attention[f"{backend.curve}_{'backward' if backward else 'forward'}"]
-    shape, packed = _read_shape(backend, op)
+    shape, is_guessed = _read_shape(backend, op)
     bias = optional_tensor(op, "attn_bias", "bias")
     dropout = number(op, "dropout_p", default=0) > 0
 
@@ -145,13 +146,19 @@ def fused_attention(backend: Backend, device: Device, op: Op) -> Work:
     phases = attention_phases(device, curve, shape, peak_flops, backward=backward)
     if bias:
         phases += (device.stream(touched_bytes(bias)),)
-    rough = Basis.WEAK if packed or bias or dropout else backend.basis
+    rough = Basis.WEAK if is_guessed or bias or dropout else backend.basis
     flops = shape.forward_flops * (BACKWARD_MODEL_FLOPS if backward else 1)
     return Work("attention", device.basis(curve.basis, backend.basis, rough), phases, flops)
 
 
+def extension_attention(device: Device, op: Op) -> Work:
+    """Transformer Engine and flash-attn run the same kernels as PyTorch."""
+    backend = FLASH if op.arguments["attention"] == "flash" else CUDNN_TOKENS_FIRST
+    return fused_attention(backend, device, op)
+
+
 def _read_shape(backend: Backend, op: Op) -> tuple[Attention, bool]:
-    """The problem, and whether it packs sequences whose lengths only the GPU knows."""
+    """The problem, and whether it packs sequences whose lengths are not known."""
     query = tensor(op, "query")
     batch, queries, heads, query_dim = _dimensions(backend, query)
     _, keys, key_heads, _ = _dimensions(backend, tensor(op, "key"))
@@ -160,9 +167,13 @@ def _read_shape(backend: Backend, op: Op) -> tuple[Attention, bool]:
     starts = optional_tensor(op, "cum_seq_q", "cu_seqlens_q")
     sequences = starts.elements - 1 if starts else 0
     packed = sequences > 0 and batch == 1 and queries > 0
-    # Long sequences weigh more, so stand in for all with one between the mean and the longest.
+    pairs = number(op, "packed_pairs", default=0)
+    is_guessed = packed and not 0 < pairs <= queries * keys
     count = float(batch)
-    if packed:
+    if packed and not is_guessed:
+        count = queries * keys / pairs  # So many equal sequences have as many pairs.
+    elif packed:
+        # Long sequences weigh more, so stand in for all with one between the mean and the longest.
         longest = number(op, "max_q", "max_seqlen_q", default=0)
         mean = queries / sequences
         count = queries / math.sqrt(mean * min(max(longest, mean), queries))
@@ -186,7 +197,7 @@ def _read_shape(backend: Backend, op: Op) -> tuple[Attention, bool]:
         first_key=-math.inf if unbounded_left else diagonal - left,
         last_key=math.inf if right < 0 else diagonal + right,
     )
-    return shape, packed
+    return shape, is_guessed
 
 
 def _dimensions(backend: Backend, operand: Tensor) -> tuple[int, int, int, int]:

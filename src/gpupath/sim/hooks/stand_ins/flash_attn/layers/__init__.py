@@ -1,0 +1,1 @@
+"""Only so that imports of it succeed."""
