@@ -72,6 +72,11 @@ build/oldest/.ready:
 	$(@D)/bin/pip install --quiet torch==2.7.0 numpy >&2
 	touch $@
 
+build/transformer-engine/.ready: scripts/build_transformer_engine.py | build/frameworks/.ready
+	build/frameworks/bin/python scripts/borrowing_venv.py $(@D) onnx onnxscript wheel
+	$(@D)/bin/python $<
+	touch $@
+
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/package -e . >&2
 	touch $@

@@ -10,6 +10,7 @@
 
 #include "allocations.h"
 #include "describe.h"
+#include "extensions.h"
 #include "host_tensors.h"
 #include "values.h"
 
@@ -20,6 +21,7 @@ thread_local std::vector<Frame> frames;
 // What the hooks know of the kernel that Triton is launching; empty at other times.
 thread_local std::string kernel_arguments;
 thread_local size_t described_depth = 0;
+thread_local ExtensionCalls extension_calls;
 
 AllocationTracker allocations;
 // Tells the hooks that a made-up value has reached the host, or has sized a tensor.
@@ -109,6 +111,7 @@ std::unique_ptr<at::ObserverContext> enter_backward_node(const at::RecordFunctio
 }
 
 void launched(void* stream, const char* kernel, const GpupathGemm* gemm) {
+  if (extension_calls.keep(frames.size(), stream, kernel, gemm)) return;
   Frame alone;
   const bool is_described = !kernel_arguments.empty() && frames.size() == described_depth;
   Frame& frame = current_operator() != nullptr && !is_described ? frames.back() : alone;
@@ -241,6 +244,17 @@ extern "C" void gpupath_observer_track_allocations() {
 extern "C" void gpupath_observer_describe_kernels(const char* arguments) {
   observer::kernel_arguments = arguments != nullptr ? arguments : "";
   observer::described_depth = observer::frames.size();
+}
+
+extern "C" void gpupath_observer_open_call() {
+  observer::extension_calls.open(observer::frames.size());
+}
+
+extern "C" int gpupath_observer_call_has_launched() { return observer::extension_calls.has_kept(); }
+
+extern "C" void gpupath_observer_close_call(const char* description) {
+  using namespace observer;
+  extension_calls.close(description, !frames.empty() && frames.back().is_recomputed);
 }
 
 extern "C" void gpupath_observer_on_made_up(void (*callback)(bool is_shape)) {

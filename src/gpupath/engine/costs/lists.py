@@ -27,7 +27,7 @@ FUSED_OPTIMIZER_EFFICIENCY = 0.8  # Many registers a thread, so fewer loads in f
 JOIN_EFFICIENCY = 0.9
 
 
-def _chunked(device: Device, op: Op, size_bytes: int, efficiency: float) -> Phase:
+def chunked(device: Device, op: Op, size_bytes: int, efficiency: float) -> Phase:
     # A list of parameters is passed over once a step, so the cache holds none of it.
     phase = device.stream(size_bytes, efficiency=efficiency, cached=False)
     # However few its blocks, a launch lasts as long as one of them takes over its chunk.
@@ -40,7 +40,7 @@ def _chunked(device: Device, op: Op, size_bytes: int, efficiency: float) -> Phas
 
 def foreach(device: Device, op: Op) -> Work:
     category: Category = "copy" if "copy" in op.name else "optimizer"
-    phase = _chunked(device, op, all_bytes(op), FOREACH_EFFICIENCY)
+    phase = chunked(device, op, all_bytes(op), FOREACH_EFFICIENCY)
     return Work(category, Basis.MODELLED, (phase,))
 
 
@@ -49,7 +49,7 @@ def fused_optimizer(device: Device, op: Op) -> Work:
     size_bytes = all_bytes(op)
     if "grads" in op.written and not optional_tensor(op, "grad_scale"):
         size_bytes -= touched_bytes(*tensors_in(op.arguments.get("grads")))
-    phase = _chunked(device, op, size_bytes, FUSED_OPTIMIZER_EFFICIENCY)
+    phase = chunked(device, op, size_bytes, FUSED_OPTIMIZER_EFFICIENCY)
     return Work("optimizer", Basis.MODELLED, (phase,))
 
 

@@ -5,6 +5,7 @@ from gpupath.engine.costs import (
     attention,
     convolution,
     elementwise,
+    extensions,
     gemm,
     generated,
     indexing,
@@ -92,7 +93,7 @@ def _rule_for(op: Op) -> Rule:
     for count, counted in generated.RULES.items():
         if count in op.arguments:
             return counted
-    if rule := RULES_BY_OPERATOR.get(short_name(op)):
+    if rule := RULES_BY_OPERATOR.get(short_name(op)) or extensions.rule_for(op):
         return rule
     # A generic kernel's size is known only from its operator's tensors.
     if read_by(op) or written_by(op):

@@ -47,7 +47,7 @@ def _describing(describe: Describe, arguments: dict[str, Any]) -> Iterator[None]
         describe(None)
 
 
-def _fill_if_small(result: Any, make_up: MakeUp) -> None:
+def fill_if_small(result: Any, make_up: MakeUp) -> None:
     """As for any operator that is not run: floats read 1 and integers 0."""
     if (
         isinstance(result, torch.Tensor)
@@ -108,7 +108,7 @@ def hook_inductor(describe: Describe, make_up: MakeUp) -> None:
             if name.startswith("in_out_ptr") or (
                 name.startswith("out_ptr") and name not in updated
             ):
-                _fill_if_small(value, make_up)
+                fill_if_small(value, make_up)
         return result
 
     tuner.run = run_described

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import SETTINGS_VARIABLE, clocks, link, pretrained, weights
+from . import SETTINGS_VARIABLE, clocks, flash_attn, link, pretrained, weights
 from .imports import after_import
 
 
@@ -30,6 +30,7 @@ def start() -> None:
     if is_timed:
         link.attach(settings["socket"])
         clocks.install()
+    flash_attn.install()
     after_import("torch", hook_torch)
     after_import(weights.MODULE, weights.read_shapes_only)
     after_import(weights.TORCH_MODULE, weights.write_holes)
@@ -39,7 +40,7 @@ def start() -> None:
 def _observe(settings: dict[str, Any]) -> None:
     import torch
 
-    from . import asides, compiled, loader, steering, steps, tags
+    from . import asides, compiled, extensions, loader, steering, steps, tags
 
     observer = ctypes.CDLL(settings["observer"])
     observer.gpupath_observer_start()
@@ -63,6 +64,7 @@ def _observe(settings: dict[str, Any]) -> None:
     steps.install(finish, loading.begin_step)
     tags.install()
     asides.install()
+    extensions.install(observer)
     make_up = observer.gpupath_observer_make_up
     describe = observer.gpupath_observer_describe_kernels
     after_import(compiled.INDUCTOR_MODULE, lambda: compiled.hook_inductor(describe, make_up))

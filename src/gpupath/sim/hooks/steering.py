@@ -25,7 +25,7 @@ _HARMLESS_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device", "requires_
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def _script_frames(frame: FrameType | None) -> Iterator[FrameType]:
+def script_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """Innermost first. The script may itself be an installed package."""
     main = getattr(sys.modules["__main__"], "__package__", None) or "__main__"
     while frame:
@@ -128,7 +128,7 @@ def _follow(path: str, line: int) -> tuple[int | None, bool]:
 @ctypes.CFUNCTYPE(None, ctypes.c_bool)  # type: ignore[untyped-decorator]
 def on_made_up(is_shape: bool) -> None:
     """The observer calls this when such a value reaches the host, or sizes a tensor."""
-    frames = _script_frames(sys._getframe().f_back)
+    frames = script_frames(sys._getframe().f_back)
     if is_shape:
         place = next((f"{_place(frame)}: a" for frame in frames), "A")
         link.notice(
