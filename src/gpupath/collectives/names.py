@@ -59,3 +59,10 @@ def find_op(name: str) -> Op:
     if op is None:
         raise InputError(f"unknown collective {name!r}; name one of {', '.join(Op)}")
     return op
+
+
+def bus_factor(op: Op, ranks: int) -> float:
+    """nccl-tests' bus bandwidth over its algorithm bandwidth."""
+    if op in (Op.BROADCAST, Op.REDUCE, Op.SEND_RECV, Op.SHIFT):
+        return 1
+    return (2 if op in (Op.ALL_REDUCE, Op.BARRIER) else 1) * (ranks - 1) / ranks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpupath.cluster import Cluster
 from gpupath.collectives.fits import HarnessFit, shipped_fits
 from gpupath.collectives.model import Collectives, Transfer
-from gpupath.collectives.names import Op, find_op
+from gpupath.collectives.names import Op, bus_factor, find_op
 from gpupath.collectives.settings import NcclSettings
 from gpupath.errors import InputError
 
@@ -43,6 +43,7 @@ def sweep(
     *,
     sizes: Sequence[int] = SWEEP_SIZES,
     gpus_per_process: int = 1,
+    collectives: Collectives | None = None,
 ) -> Sweep:
     named, ranks = find_op(op), cluster.world_size
     if ranks < 2:
@@ -52,13 +53,13 @@ def sweep(
             f"--gpus-per-process {gpus_per_process}: give 1 to {len(cluster.ranks_on(0))}, "
             "the job's GPUs on one host"
         )
-    collectives = Collectives(cluster, settings)
+    collectives = collectives or Collectives(cluster, settings)
     rows = []
     for size_bytes in sizes:
         transfer = over_all_ranks(collectives, named, size_bytes, ranks)
         time_s = back_to_back_s(transfer, gpus_per_process, shipped_fits().harness)
         algbw = size_bytes / time_s / 1e9
-        busbw = algbw * _bus_factor(named, ranks)
+        busbw = algbw * bus_factor(named, ranks)
         rows.append(
             Row(
                 size_bytes,
@@ -88,8 +89,12 @@ def over_all_ranks(collectives: Collectives, op: Op, size_bytes: int, ranks: int
 
 def back_to_back_s(transfer: Transfer, gpus_per_process: int, harness: HarnessFit) -> float:
     """nccl-tests launches without waiting, so it sees the slower of the host and the GPU."""
-    launch_us = harness.launch_us + harness.launch_channel_us * transfer.sms
-    return max(transfer.latency_s + transfer.drain_s, gpus_per_process * launch_us * 1e-6)
+    host_s = launching_s(transfer, gpus_per_process, harness)
+    return max(transfer.latency_s + transfer.drain_s, host_s)
+
+
+def launching_s(transfer: Transfer, gpus_per_process: int, harness: HarnessFit) -> float:
+    return gpus_per_process * (harness.launch_us + harness.launch_channel_us * transfer.sms) * 1e-6
 
 
 def unmeasured_parts(cluster: Cluster) -> tuple[str, ...]:
@@ -109,9 +114,3 @@ def unmeasured_parts(cluster: Cluster) -> tuple[str, ...]:
         if several_nodes and kind.spec.network == "tcp":
             warnings.append("no measurement stands behind collectives over plain TCP")
     return tuple(dict.fromkeys(warnings))
-
-
-def _bus_factor(op: Op, ranks: int) -> float:
-    if op in (Op.BROADCAST, Op.REDUCE, Op.SEND_RECV, Op.SHIFT):
-        return 1
-    return (2 if op in (Op.ALL_REDUCE, Op.BARRIER) else 1) * (ranks - 1) / ranks
