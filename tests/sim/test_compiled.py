@@ -71,7 +71,7 @@ def test_the_compiler_prints_nothing_of_ours(run):
 
 PRODUCTS = """
     from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
     @triton.autotune([triton.Config({"TILE": tile}) for tile in (128, 64)], key=["n"])
     @triton.jit
@@ -91,7 +91,10 @@ PRODUCTS = """
     flex = torch.compile(flex_attention)
 
     def flexed(window):
-        mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < window), 1, 1, 4096, 4096)
+        blocks = torch.arange(32, dtype=torch.int32, device="cuda")
+        mask = BlockMask.from_kv_blocks(
+            (blocks + 1).clamp(max=window)[None, None], blocks.repeat(1, 1, 32, 1)
+        )
         return seconds(lambda: flex(q, q, q, block_mask=mask).backward(q))
 
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -101,8 +104,8 @@ PRODUCTS = """
             "full": seconds(lambda: tiled(a, a, a, 8192, False)),
             "half": seconds(lambda: tiled(a, a, a, 8192, True)),
             "flash": seconds(lambda: flash(q, q, q, is_causal=True).backward(q)),
-            "causal": flexed(torch.tensor(4096, device="cuda")),
-            "window": flexed(torch.tensor(512, device="cuda")),
+            "causal": flexed(32),
+            "window": flexed(5),
         }))
 """
 

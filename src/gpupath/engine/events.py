@@ -27,6 +27,12 @@ class HostWork(_Event, tag="host"):
     waited_ns: Count  # Sleeps and reads of the clock.
 
 
+class CpuWork(_Event, tag="cpu_work"):
+    """The host's cores pass over its own memory, as an offloaded optimizer does."""
+
+    size_bytes: Count
+
+
 class Operator(_Event, tag="operator"):
     """Defines the next operator number."""
 
@@ -226,5 +232,7 @@ Command = Kernel | Copy | Memset | Collective | Exchange | PeerCopy | Record | W
 Sync = SyncStream | SyncEvent | SyncDevice
 MemoryRemark = Allocate | Free | Tag | Updating | Reserved | PeakAllocated | Held | OutOfMemory
 Remark = MemoryRemark | Aside | Refused | Notice
-Event = HostWork | Operator | Group | Communicator | Command | Sync | Offer | Fetch | Remark
+Event = (
+    HostWork | CpuWork | Operator | Group | Communicator | Command | Sync | Offer | Fetch | Remark
+)
 Question = Query | Clock

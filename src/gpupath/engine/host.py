@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
-from gpupath.engine.clock import Agenda
+from gpupath.engine.clock import Agenda, to_ns
 from gpupath.engine.cohorts import Cohort
 from gpupath.engine.costs import KernelCosts
 from gpupath.engine.fabric import Call, Fabric, Meeting
@@ -38,6 +38,8 @@ QUEUE_DEPTH = 1024  # The host blocks when it is this far ahead of the GPU.
 
 _COPY_LATENCY_S = 2e-6
 _PAGEABLE_BYTES_PER_S = 12e9  # One core's copy through the driver's staging buffer.
+_HOST_MEMORY_BYTES_PER_S = 200e9  # Assumed, for two sockets. A host's ranks share it.
+_RANK_MEMORY_BYTES_PER_S = 80e9  # The most that one process gets.
 _LEAST_SLEEP_NS = 50_000  # Shorter waits are reads of the clock, which count as host work.
 
 
@@ -66,6 +68,10 @@ class Host:
         self._fabric = fabric
         self._costs = KernelCosts(gpu, job_gpus=cluster.world_size)
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
+        neighbours = len(cluster.ranks_on(cluster.host_of(cohort.rank)))
+        self._memory_bytes_per_s = min(
+            _HOST_MEMORY_BYTES_PER_S / neighbours, _RANK_MEMORY_BYTES_PER_S
+        )
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
         self._sends = Sends(cohort, cohort_of, fabric, lambda text: self._remark(ev.Notice(text)))
@@ -79,6 +85,7 @@ class Host:
             **dict.fromkeys(get_args(ev.Command), self._issue),
             **dict.fromkeys(get_args(ev.Sync), self._synchronize),
             **dict.fromkeys(get_args(ev.Remark), self._remark),
+            ev.CpuWork: self._compute_on_cpu,
             ev.Offer: self._offer,
             ev.Fetch: self._fetch,
             ev.Query: self._query,
@@ -111,6 +118,9 @@ class Host:
         if work.waited_ns >= _LEAST_SLEEP_NS:
             span = (self.cohort.rank, HOST_STREAM, self.clock_ns - work.waited_ns, self.clock_ns)
             self.history.operations.append(Operation(*span, Activity.IDLE, "sleep"))
+
+    def _compute_on_cpu(self, work: ev.CpuWork) -> None:
+        self.clock_ns += to_ns(work.size_bytes / self._memory_bytes_per_s)
 
     def _remark(self, remark: ev.Remark | ev.StepEnd) -> None:
         self.history.note(remark, self.clock_ns)

@@ -146,6 +146,7 @@ def cutlass_gemm(device: Device, op: Op) -> Work:
     # The offsets cut the dimension of a flat operand that the other does not share; k if both are.
     cut = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}.get((len(left.shape), len(right.shape)))
     if cut and groups:
+        groups = min(groups, max(getattr(whole, cut), 1))  # An empty group reads no weights.
         gemm = replace(whole, batch=groups, **{cut: math.ceil(getattr(whole, cut) / groups)})
     else:
         whole = gemm = replace(whole, batch=groups)

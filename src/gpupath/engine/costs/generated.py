@@ -10,6 +10,7 @@ from gpupath.engine.ops import Gemm, Op
 
 # Against the best elementwise kernel (assumptions). A looped reduction reads its rows again.
 EFFICIENCY_BY_PREFIX = {"triton_per_": 0.9, "triton_red_": 0.75}
+ACROSS_ROWS_EFFICIENCY = 0.6  # A block's loads or stores then come in short pieces.
 PRODUCT_EFFICIENCY = 0.85  # Against cuBLAS (an assumption).
 
 
@@ -17,10 +18,11 @@ def streaming(device: Device, op: Op) -> Work:
     """Inductor says how many bytes a kernel moves. Of any other, only its arguments are known."""
     size_bytes = number(op, "moved_bytes", "passed_bytes", default=0)
     efficiency = EFFICIENCY_BY_PREFIX.get(op.name[: len("triton_red_")])
+    across = ACROSS_ROWS_EFFICIENCY if op.arguments.get("across_rows") else 1.0
     return Work(
         "reduction" if efficiency else "elementwise",
         Basis.MODELLED if "moved_bytes" in op.arguments else Basis.WEAK,
-        (device.stream(size_bytes, efficiency=efficiency or 1.0),),
+        (device.stream(size_bytes, efficiency=(efficiency or 1.0) * across),),
     )
 
 

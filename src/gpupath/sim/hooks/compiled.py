@@ -82,7 +82,9 @@ def _describe_generated(kernel: Any, values: Iterable[Any]) -> dict[str, Any]:
         return {"passed_bytes": passed_bytes}
     # Lookups and slices touch less than they are passed. Inductor counts for the first shapes.
     share = meta.setdefault("touched_share", meta["kernel_num_gb"] * 1e9 / max(passed_bytes, 1))
-    return {"moved_bytes": round(share * passed_bytes)}
+    # It reduces down columns, or works in tiles to transpose.
+    is_across = "OUTER" in str(meta.get("reduction_hint")) or "y" in (kernel.size_hints or ())
+    return {"moved_bytes": round(share * passed_bytes), "across_rows": is_across}
 
 
 def count_bytes() -> None:

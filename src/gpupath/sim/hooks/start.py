@@ -16,13 +16,14 @@ def start() -> None:
     is_timed = settings["socket"] is not None
 
     def hook_torch() -> None:
-        from . import checkpoints, groups, shortcuts, symmetric
+        from . import checkpoints, groups, offload, shortcuts, symmetric
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
         after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
         checkpoints.save_with_holes()
         after_import(checkpoints.WRITER_MODULE, checkpoints.let_shards_seek)
         after_import(checkpoints.PLANNER_MODULE, checkpoints.accept_mirrored_plans)
+        after_import(offload.BUILDER_MODULE, offload.stand_in_for_builds)
         after_import(symmetric.MODULE, symmetric.install)
         if is_timed:
             _observe(settings)

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import link, tags
+from . import link, offload, tags
 
 # Another optimizer takes the lead after this many updates without one of the lead's: more than a
 # GAN's critic makes, and soon enough after a warm-up phase.
@@ -61,12 +61,14 @@ class _Steps:
         tags.tag([optimizer])
         if _is_nested_update():
             return
-        if any(weight.is_cpu for group in optimizer.param_groups for weight in group["params"][:1]):
-            link.notice("An optimizer updates weights on the CPU, and that work is not timed.")
-        self._since_lead[id(optimizer)] += 1
-        if self._lead is None or self._since_lead[id(optimizer)] >= _TAKEOVER_UPDATES:
-            self._lead = id(optimizer)
-        if id(optimizer) == self._lead:
+        offload.time_update(optimizer)
+        # ZeRO hands one optimizer each part of the weights in turn, so it is known by those.
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        updater = id(next(weights, optimizer))
+        self._since_lead[updater] += 1
+        if self._lead is None or self._since_lead[updater] >= _TAKEOVER_UPDATES:
+            self._lead = updater
+        if updater == self._lead:
             self._since_lead.clear()
             self._end_step()
 
