@@ -5,7 +5,6 @@ Times are whole nanoseconds, so that a step lasts the same whenever it starts.
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -27,17 +26,21 @@ class Agenda:
         self.now_ns = 0
         self._heap: list[tuple[int, int, Action]] = []
         self._order = itertools.count()
-
-    @property
-    def next_ns(self) -> float:
-        return self._heap[0][0] if self._heap else math.inf
+        self._is_paused = False
 
     def at(self, time_ns: int, action: Action) -> None:
         heapq.heappush(self._heap, (time_ns, next(self._order), action))
 
-    def run_next(self) -> None:
-        self.now_ns, _, action = heapq.heappop(self._heap)
-        action()
+    def run_before(self, horizon_ns: float) -> bool:
+        """Returns True if an action paused it first."""
+        self._is_paused = False
+        while self._heap and self._heap[0][0] < horizon_ns and not self._is_paused:
+            self.now_ns, _, action = heapq.heappop(self._heap)
+            action()
+        return self._is_paused
+
+    def pause(self) -> None:
+        self._is_paused = True
 
 
 @dataclass(slots=True)

@@ -251,3 +251,4 @@ class Host:
             then = self._wait[1]
             self._wait = None
             then()
+            self._agenda.pause()  # This host may issue work from now on.

@@ -46,9 +46,8 @@ class Engine:
                     host.work()
                 if not (host.is_waiting or host.has_ended):
                     horizon_ns = min(horizon_ns, host.clock_ns)
-            if self._agenda.next_ns >= horizon_ns:
+            if not self._agenda.run_before(horizon_ns):
                 return
-            self._agenda.run_next()
 
     def stuck_transfers(self) -> list[str]:
         """A line for each transfer that some ranks have reached and that has not run."""

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 
-from . import gloo, link
+from . import gloo, link, shortcuts
 from .store import PrivateStore
 
 c10d: Any = dist.distributed_c10d
@@ -24,6 +24,7 @@ _TUNING = re.compile(r"NCCL_(ALGO|PROTO|NVLS_ENABLE|M(IN|AX)_\w+|\w*PXN\w*)=")
 
 def install(rank: int, world_size: int, local_rank: int) -> None:
     _skip_rendezvous(rank, world_size)
+    shortcuts.share_rank_maps()
     _wrap(c10d._new_process_group_helper, functools.partial(_make_group, rank, world_size))
     _wrap(c10d.split_group, functools.partial(_split_group, rank))
     _wrap(c10d._new_group_with_tag, functools.partial(_declare_siblings, world_size))
@@ -35,11 +36,11 @@ def install(rank: int, world_size: int, local_rank: int) -> None:
 
 def _wrap(function: Callable[..., Any], around: Callable[..., Any]) -> None:
     """Have torch call `around(function, arguments)`, with the arguments by name, in its place."""
-    signature = inspect.signature(function)
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def wrapper(*positional: Any, **keywords: Any) -> Any:
-        return around(function, signature.bind(*positional, **keywords).arguments)
+        return around(function, dict(zip(names, positional, strict=False), **keywords))
 
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.") and vars(module).get(function.__name__) is function:

@@ -1,6 +1,8 @@
-"""Set-up work of PyTorch's that grows with the number of ranks, done lazily to the same effect."""
+"""Work of PyTorch's that grows with the number of ranks, done more cheaply to the same effect."""
 
+import functools
 import importlib
+from typing import Any
 
 import torch
 
@@ -30,3 +32,19 @@ FSDP_MODULE = "torch.distributed.fsdp._fully_shard._fsdp_param"
 
 def cut_shards_lazily() -> None:
     vars(importlib.import_module(FSDP_MODULE))["_chunk_with_empty"] = Chunks
+
+
+def share_rank_maps() -> None:
+    """Each slice of a device mesh keeps its own tuple of the whole world's ranks, and DTensor
+    compares those for most operators. One shared tuple is smaller and faster."""
+    mesh_class: Any = torch.distributed.device_mesh.DeviceMesh
+    construct = mesh_class.__init__
+    known: dict[tuple[int, ...], tuple[int, ...]] = {}
+
+    @functools.wraps(construct)
+    def construct_then_share(mesh: Any, *positional: Any, **keywords: Any) -> None:
+        construct(mesh, *positional, **keywords)
+        if ranks := getattr(mesh, "_flatten_rank_map", None):  # Older releases have none.
+            mesh._flatten_rank_map = known.setdefault(ranks, ranks)
+
+    mesh_class.__init__ = construct_then_share
