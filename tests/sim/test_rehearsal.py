@@ -88,6 +88,12 @@ def test_a_launcher_named_by_its_path_and_left_in_the_background():
     assert (job.gpus_per_node, job.python) == (3, sys.executable)
 
 
+def test_a_launcher_that_is_out_of_reach_of_both_paths_is_still_stopped():
+    line = f"PYTHONPATH=/code {sys.executable} -m torch.distributed.run --nproc 3 train.py"
+    job = find("run.sh", line)
+    assert (job.gpus_per_node, job.environment["PYTHONPATH"]) == (3, "/code")
+
+
 def test_steps_before_the_launcher_run_unless_they_use_torch(folder):
     (folder / "hosts.py").write_text("print('a slots=4\\nb slots=4')")
     script = """

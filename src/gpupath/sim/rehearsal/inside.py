@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from gpupath.sim.rehearsal import shell
 from gpupath.sim.rehearsal.site import _gpupath_rehearsal as reports
 from gpupath.sim.rehearsal.stand_ins import STAND_INS
 
-_POLL_S = 0.02
+_POLL_S = 0.05
 _NAMES_LAUNCHER = re.compile(
     r"^[^#\n]*(?<![-\w])(torchrun|deepspeed|accelerate|srun|torch\.distributed\.\w+)(?![-\w./])",
     re.MULTILINE,
@@ -64,7 +64,7 @@ def _rehearse(words: list[str], settings: dict[str, Any], folder: Path) -> Comma
     if scripts and _NAMES_LAUNCHER.search(shell.read_script(scripts[0])):
         environment[reports.PREPARING_VARIABLE] = "1"
 
-    status = _run_to_job(argv, environment, folder / reports.JOB)
+    status = _run_to_job(_Line(argv, environment), folder / reports.JOB)
     skipped = [json.loads(path.read_text()) for path in sorted(folder.glob(f"{reports.SKIPPED}*"))]
     if (folder / reports.JOB).exists():
         job = json.loads((folder / reports.JOB).read_text())
@@ -102,23 +102,51 @@ def _set_stage(settings: dict[str, Any], folder: Path) -> dict[str, str]:
     }
 
 
-def _run_to_job(argv: list[str], environment: dict[str, str], job: Path) -> int | None:
+@dataclass(frozen=True)
+class _Line:
+    argv: list[str]
+    environment: dict[str, str]
+    folder: Path | None = None
+
+
+def _find_stray() -> _Line | None:
+    """A Python that is loading torch without our sitecustomize, as after `PYTHONPATH=. /python`."""
+    for pid in family(os.getpid())[1:]:
+        process = Path("/proc", str(pid))
+        with contextlib.suppress(OSError):  # It has ended.
+            if b"libtorch" not in (process / "maps").read_bytes():
+                continue
+            argv, entries = (
+                os.fsdecode((process / name).read_bytes()).split("\0")[:-1]
+                for name in ("cmdline", "environ")
+            )
+            environment = dict(entry.partition("=")[::2] for entry in entries)
+            if argv and reports.SITE not in environment.get("PYTHONPATH", ""):
+                return _Line(argv, environment, (process / "cwd").readlink())
+    return None
+
+
+def _run_to_job(line: _Line, job: Path) -> int | None:
     """The line's exit status, if it ended. Nothing that it started is left running."""
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)  # A job may start in the background.
     try:
-        line = subprocess.Popen(argv, env=environment, stdout=sys.stderr)
+        process = subprocess.Popen(line.argv, env=line.environment, cwd=line.folder, stdout=2)
     except OSError as error:
-        raise InputError(f"cannot start {argv[0]}: {error.strerror}") from None
+        raise InputError(f"cannot start {line.argv[0]}: {error.strerror}") from None
+    stray = None
     with contextlib.suppress(ChildProcessError):  # All have ended.
-        while not job.exists() and not line.poll():
-            if line.returncode == 0:
+        while not (job.exists() or process.poll() or (stray := _find_stray())):
+            if process.returncode == 0:
                 os.waitpid(-1, os.WNOHANG)
             time.sleep(_POLL_S)
-    status = line.returncode
+    status = process.returncode
     for pid in family(os.getpid())[1:]:  # Parents first, so that none goes on to its next line.
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-    return status
+    if stray is None:
+        return status
+    ours = {reports.SETTINGS_VARIABLE: line.environment[reports.SETTINGS_VARIABLE]}
+    return _run_to_job(replace(stray, environment=reports.with_site(stray.environment) | ours), job)
 
 
 def _command_of(job: dict[str, Any], folder: Path) -> Command:
