@@ -67,6 +67,7 @@ def _describe_gpus() -> None:
         is_available=lambda: True,
         device_count=reports.gpu_count,
         current_device=lambda: 0,
+        set_device=lambda _: None,
         get_device_properties=lambda *_, **__: properties,
         _lazy_init=refuse,
     )
