@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from . import SETTINGS_VARIABLE, clocks, flash_attn, link, pretrained, weights
+from . import SETTINGS_VARIABLE, clocks, flash_attn, link, nesting, pretrained, weights
 from .imports import after_import
 
 
@@ -36,6 +36,7 @@ def start() -> None:
     after_import(weights.MODULE, weights.read_shapes_only)
     after_import(weights.TORCH_MODULE, weights.write_holes)
     after_import(pretrained.MODULE, pretrained.accept_config_alone)
+    after_import(nesting.MODULE, nesting.refuse_launches)
 
 
 def _observe(settings: dict[str, Any]) -> None:
