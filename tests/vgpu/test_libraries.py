@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from gpupath.engine.events import Operator
+from gpupath.engine.recording import load_recording
 from gpupath.vgpu.interpreter import inspect_interpreter
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -136,3 +138,19 @@ def test_megatron_trains_on_transformer_engine_and_fp8_is_faster(sim, examples, 
     flops = 6 * tokens * hidden * (2 * (12 * hidden + 2048) + 51200)
     assert bf16["mfu"] == pytest.approx(flops / bf16["step_time_s"] / 989e12, rel=0.01)
     assert 0.6 < fp8["step_time_s"] / bf16["step_time_s"] < 0.95
+
+
+@pytest.mark.full
+def test_transformer_engines_fused_router_loads_each_expert(sim, examples, transformer_engine):
+    fused = ("moe_router_fusion", "moe_permute_fusion", "moe_grouped_gemm")
+    settings = dict.fromkeys(fused, True) | {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+    words = (SCRIPTS / "megatron_te.py", json.dumps(settings), examples / "megatron_gpt.py")
+    flags = ("--layers", 1, "--experts", 4, "--ep", 2, "--accumulation", 1)
+    ours = ("--python", transformer_engine, "--gpus", 2, "--steps", 2, "--record", "run.rec")
+    run = sim(*ours, *words, *flags)
+    assert run.status == 0, run.output
+    assert "unpriced" not in run.result["kernel_time_by_basis_s"]
+    events = load_recording(run.folder / "run.rec").programs[0].events
+    gemms = [gemm for event in events if isinstance(event, Operator) for gemm in event.op.gemms]
+    # Two ranks send 2,048 tokens to two experts each, of four. An expert is 4 x 512 wide.
+    assert {gemm.m for gemm in gemms if (gemm.n, gemm.k) == (2048, 512)} == {2048}

@@ -76,6 +76,11 @@ VGPU_API Status cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, stub, threads, shared_bytes);
 }
 
+VGPU_API Status cudaOccupancyMaxPotentialClusterSize(int* blocks) {
+  *blocks = 8;  // The most that every GPU with clusters allows.
+  return CUDA_SUCCESS;
+}
+
 VGPU_HARMLESS(cudaFuncSetAttribute)
 VGPU_HARMLESS(cudaFuncSetCacheConfig)
 

@@ -18,6 +18,13 @@ import torch
 
 from . import compiled, extension_attention
 
+_ROUTERS = ("fused_topk_with_score_function_fwd", "fused_score_for_moe_aux_loss_fwd")
+
+
+def _route(results: Any, logits: torch.Tensor, topk: int, *_: Any, **__: Any) -> None:
+    """Transformer Engine's fused routers would send no token anywhere, so `topk` chooses."""
+    results[1].zero_().scatter_(-1, logits.topk(topk).indices, True)
+
 
 def _tensors_in(value: Any, *, look_inside: bool = True) -> Iterator[torch.Tensor]:
     """A quantized tensor is a wrapper, or a plain object, that holds the true ones."""
@@ -66,6 +73,7 @@ class _Described:
         self._observer = observer
         self._function = function
         self._module = module
+        self._multiplies = "gemm" in function.__name__
 
     def __reduce__(self) -> str:
         return self._function.__name__
@@ -76,9 +84,12 @@ class _Described:
         try:
             result = self._function(*positional, **keywords)
         finally:
-            has_launched = self._observer.gpupath_observer_call_has_launched()
+            # The observer keeps no product, yet a product's results need values too.
+            has_launched = self._observer.gpupath_observer_call_has_launched() or self._multiplies
             text = self._describe([*positional, *keywords.values()], result) if has_launched else ""
             self._observer.gpupath_observer_close_call(text.encode())
+        if self._function.__name__ in _ROUTERS:
+            _route(result, *positional, **keywords)
         return result
 
     def _describe(self, values: list[Any], result: Any) -> str:
