@@ -140,14 +140,34 @@ def test_a_query_answers_for_the_hosts_present():
 
 def test_a_full_launch_queue_holds_the_host_back():
     engine = run({0: [ev.Operator(PRODUCT), *[ev.Kernel(0, 0, False)] * (model.QUEUE_DEPTH + 99)]})
-    each_ns = durations_ns(engine, "aten::mm")[0]
-    assert engine.hosts[0].clock_ns == model.LAUNCH_LATENCY_NS + 100 * each_ns
+    retired_ns = sum(durations_ns(engine, "aten::mm")[:100])
+    assert engine.hosts[0].clock_ns == model.LAUNCH_LATENCY_NS + retired_ns
 
 
-def test_large_kernels_on_two_streams_share_the_gpu():
-    [alone] = durations_ns(run({0: [ev.Operator(PRODUCT), ev.Kernel(0, 0, False)]}), "aten::mm")
+def test_large_products_on_two_streams_take_turns():
     both = run({0: [ev.Operator(PRODUCT), ev.Kernel(0, 0, False), ev.Kernel(1, 0, False)]})
-    assert durations_ns(both, "aten::mm") == pytest.approx([2 * alone] * 2, rel=0.02)
+    first, second = both.hosts[0].history.operations
+    assert (first.stream, second.stream) == (0, 1)
+    assert second.start_ns == first.end_ns
+
+
+def test_large_fills_on_two_streams_share_the_gpu():
+    [alone] = durations_ns(run({0: [ev.Memset(0, GIB)]}), "memset")
+    both = run({0: [ev.Memset(0, GIB), ev.Memset(1, GIB)]})
+    assert durations_ns(both, "memset") == pytest.approx([2 * alone] * 2, rel=0.02)
+
+
+def test_the_clock_follows_the_power_of_the_last_few_kernels():
+    def products_ns(*each_turn, first=()):
+        events = [ev.Operator(PRODUCT), *first, *[ev.Kernel(0, 0, False), *each_turn] * 100]
+        return durations_ns(run({0: events}), "aten::mm")
+
+    burst, *_, settled = products_ns()
+    price = KernelCosts(load_cluster("dgx-h100").gpu_of(0), job_gpus=8).price(PRODUCT)
+    assert settled == pytest.approx(to_ns(price.seconds), rel=0.01)
+    assert burst < 0.9 * settled
+    assert products_ns(ev.Memset(0, 4 * GIB))[-1] < 0.9 * settled
+    assert 1.05 * settled < products_ns(first=[ev.StepEnd(0)])[-1] < 1.15 * settled
 
 
 def test_copies_share_a_direction_but_not_the_link():

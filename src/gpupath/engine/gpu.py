@@ -7,12 +7,13 @@ from functools import partial
 
 from gpupath.collectives import Transfer
 from gpupath.engine.clock import Action, Agenda, SharedResource, to_ns
-from gpupath.engine.costs import Cost
+from gpupath.engine.costs import Cost, Governor
 from gpupath.engine.fabric import Arrival, Call, Completion, Fabric, Meeting
 from gpupath.timeline import Activity, Operation
 
 # Collectives cannot take every SM from compute, however many of them wait at once.
 _LEAST_FREE_SM_SHARE = 0.25
+_FULL_OCCUPANCY = 0.8
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,12 @@ class Compute:
     cost: Cost
     recomputed: bool = False
     stretches: dict[int, float] = field(default_factory=dict)  # By the SMs that others hold.
+    durations_ns: dict[float, int] = field(default_factory=dict)  # By the clock.
+
+    @property
+    def excludes_its_like(self) -> bool:
+        """Its blocks take all of every SM's registers, so another such kernel waits its turn."""
+        return bool(self.cost.flops) and self.cost.occupancy > _FULL_OCCUPANCY
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +56,7 @@ class Communicate:
 @dataclass(frozen=True, slots=True)
 class Signal:
     marker: int
+    ends_step: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +92,7 @@ class VirtualGpu:
         self.marker_ns: dict[int, int] = {}
         self._rank = rank
         self._sms = sms
+        self._governor = Governor()
         self._agenda = agenda
         self._fabric = fabric
         self._progressed = progressed
@@ -91,6 +100,7 @@ class VirtualGpu:
         self._streams: dict[int, _Stream] = {}
         self._awaiting: dict[int, list[_Stream]] = defaultdict(list)
         self._held_sms = 0
+        self._turns: deque[tuple[_Stream, Compute]] = deque()  # The first is running.
         self._cores = SharedResource[Compute](agenda, self._compute_stretches)
         self._host_links = {
             direction: SharedResource[HostCopy](agenda, lambda copies: [len(copies)] * len(copies))
@@ -132,6 +142,8 @@ class VirtualGpu:
                 break
             if isinstance(work, Signal):
                 self.marker_ns[work.marker] = now_ns
+                if work.ends_step:
+                    self._governor.begin_training()
                 for waiter in self._awaiting.pop(work.marker, ()):
                     self._agenda.at(now_ns, partial(self._run, waiter))
             elif not isinstance(work, Await):
@@ -152,15 +164,29 @@ class VirtualGpu:
     def _start(self, stream: _Stream, work: Compute | HostCopy | Communicate) -> None:
         if isinstance(work, Communicate):
             self._communicate(stream, work)
-            return
-        done = partial(self._finish, stream, work, self._agenda.now_ns)
-        if isinstance(work, Compute):
-            self._cores.start(work, to_ns(work.cost.seconds), done)
-        else:
+        elif isinstance(work, HostCopy):
+            done = partial(self._finish, stream, work, self._agenda.now_ns)
             self._host_links[work.direction].start(work, to_ns(work.seconds), done)
+        elif not work.excludes_its_like:
+            self._compute(stream, work)
+        else:
+            self._turns.append((stream, work))
+            if len(self._turns) == 1:
+                self._compute(stream, work)
+
+    def _compute(self, stream: _Stream, work: Compute) -> None:
+        clock = self._governor.clock_for(work.cost)
+        if clock not in work.durations_ns:
+            work.durations_ns[clock] = to_ns(work.cost.seconds_at(clock))
+        done = partial(self._finish, stream, work, self._agenda.now_ns)
+        self._cores.start(work, work.durations_ns[clock], done)
 
     def _finish(self, stream: _Stream, work: Compute | HostCopy, start_ns: int) -> None:
         self._log(_describe((self._rank, stream.id, start_ns, self._agenda.now_ns), work))
+        if self._turns and self._turns[0][0] is stream:
+            self._turns.popleft()
+            if self._turns:
+                self._compute(*self._turns[0])
         self._retire(stream)
         self._run(stream)
 

@@ -185,7 +185,7 @@ class Host:
             case ev.StepEnd():
                 self._remark(command)
                 self._step_markers.append(next(self._own_markers))
-                return Signal(self._step_markers[-1])
+                return Signal(self._step_markers[-1], ends_step=True)
 
     def _synchronize(self, sync: ev.Sync) -> None:
         def wake() -> None:

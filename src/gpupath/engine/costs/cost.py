@@ -1,5 +1,6 @@
 """What one operator costs, and how far to trust the figure."""
 
+import functools
 import math
 from dataclasses import dataclass
 from enum import StrEnum
@@ -87,6 +88,17 @@ class Cost:
     basis: Basis
     occupancy: float  # The share of the GPU that it fills.
     phases: tuple[Phase, ...] = ()
+
+    @functools.cached_property
+    def draw(self) -> float:
+        """The mean over its time."""
+        return sum(p.draw * (p.seconds() - p.fixed_s) for p in self.phases) / self.seconds
+
+    def seconds_at(self, clock: float) -> float:
+        """`seconds` is for the clock that it would settle at if it ran again and again."""
+        settled_s = sum(phase.seconds() for phase in self.phases)
+        clocked_s = sum(p.fixed_s + overlapped(p.math_s / clock, p.memory_s) for p in self.phases)
+        return self.seconds * (1 + (clocked_s - settled_s) / max(self.seconds, settled_s))
 
     def stretch(self, free_sm_share: float) -> float:
         """How many times longer it runs while a collective holds the other SMs."""

@@ -1,9 +1,9 @@
-"""Triton's kernels, which come with counts of their work in place of tensors."""
+"""Triton's kernels, and others that come with counts of their work in place of tensors."""
 
 import math
 
 from gpupath.engine.costs import attention, gemm
-from gpupath.engine.costs.cost import Basis, Work
+from gpupath.engine.costs.cost import Basis, Phase, Work
 from gpupath.engine.costs.device import Device, Rule
 from gpupath.engine.costs.operands import UnreadableError, integers, number
 from gpupath.engine.ops import Gemm, Op
@@ -57,9 +57,15 @@ def flex_attention(device: Device, op: Op) -> Work:
     return Work("attention", Basis.WEAK, phases, flops)
 
 
+def spinning(device: Device, op: Op) -> Work:
+    seconds = device.latency_s + number(op, "cycles", default=0) / device.clock_hz
+    return Work("other", Basis.MODELLED, (Phase(seconds, 0, 0, waves=0, draw=0),))
+
+
 # By a count that the hooks gave. The first match wins.
 RULES: dict[str, Rule] = {
     "share_of_scores": flex_attention,
+    "cycles": spinning,
     "flops": multiplying,
     "moved_bytes": streaming,
     "passed_bytes": streaming,
