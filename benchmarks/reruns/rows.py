@@ -23,6 +23,10 @@ class Row:
         return {name: value for name, _, value in parts}
 
     @property
+    def is_exact(self) -> bool:
+        return self["runnable"] == "exact"
+
+    @property
     def preset(self) -> str:
         return PRESETS[self["gpu"].partition("-")[0]]
 

@@ -39,7 +39,7 @@ def test_integers_are_what_the_cpu_computes(run):
 
 
 def test_large_floats_pass_sanity_checks(run):
-    assert run.printed("large_floats") == [[True, False, 1.0]]
+    assert run.printed("large_floats") == [[True, False, 1.0, [True, False, True]]]
 
 
 def test_a_random_mask_picks_its_share_and_is_warned_of(run):

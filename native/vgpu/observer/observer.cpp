@@ -199,7 +199,12 @@ void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack
   }
 }
 
-void override_sized_by_values() {
+// CUDA's own compares outside the dispatcher, and reads the flags before we could give them values.
+bool equal(const at::Tensor& self, const at::Tensor& other) {
+  return self.sizes() == other.sizes() && self.eq(other).all().item<bool>();
+}
+
+void override_readers_of_values() {
   struct Silence : c10::WarningHandler {
     void process(const c10::Warning& /*overriding*/) override {}
   } silence;
@@ -210,6 +215,7 @@ void override_sized_by_values() {
                            "unique_dim_consecutive"}) {
     library->impl(name, torch::CppFunction::makeFromBoxedFunction<&run_sized_by_values>());
   }
+  library->impl("equal", &equal);
 }
 
 }  // namespace
@@ -223,7 +229,7 @@ extern "C" void gpupath_observer_start() {
   static constexpr GpupathObserver kObserver{launched, real_copy_limit_bytes, cudnn_workspace_bytes,
                                              is_pinning_memory, collective_name};
   gpupath_observe(&kObserver);
-  override_sized_by_values();
+  override_readers_of_values();
   host::leave_large_tensors_blank();
   at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
                             .needsInputs(true)

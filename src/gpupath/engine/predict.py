@@ -6,7 +6,7 @@ from gpupath.analysis import steps
 from gpupath.analysis.memory import memory_use
 from gpupath.analysis.traffic import traffic_of
 from gpupath.cluster import Cluster
-from gpupath.engine import cautions
+from gpupath.engine import accuracy, cautions
 from gpupath.engine.advice import memory_advice
 from gpupath.engine.costs import Basis
 from gpupath.engine.history import History
@@ -92,6 +92,12 @@ def _predict(
     for track in timeline.tracks:
         gpus[track.gpu] += len(track.ranks)
 
+    weak_share = weak_s / sum(by_basis_s.values()) if weak_s else 0.0
+    step_time_range = None
+    if step_time_s:
+        shares = accuracy.Shares.of(breakdown, weak_share, step_time_s)
+        step_time_range = accuracy.error_range(step_time_s, shares, gpus, cluster.world_size)
+
     warnings = [
         *recording.outcome.notes,
         *remarks,
@@ -106,6 +112,7 @@ def _predict(
         error=recording.outcome.error,
         world_size=cluster.world_size,
         step_time_s=step_time_s,
+        step_time_range=step_time_range,
         mfu=None if step is None else steps.model_flops_utilisation(timeline, step),
         peak_allocated_bytes=max(memory.peak_allocated_bytes for memory in memories.values()),
         peak_reserved_bytes=max(memory.peak_reserved_bytes for memory in memories.values()),
@@ -113,7 +120,7 @@ def _predict(
         memory=memory,
         advice=() if out_rank is None else memory_advice(memory),
         breakdown=breakdown,
-        weakly_known_share=weak_s / sum(by_basis_s.values()) if weak_s else 0.0,
+        weakly_known_share=weak_share,
         kernel_time_by_basis_s=by_basis_s,
         costliest_ops=steps.costliest_operators(operations),
         costliest_collectives=steps.costliest_collectives(operations),

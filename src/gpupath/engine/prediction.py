@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gpupath.analysis.memory import MemoryUse
 from gpupath.analysis.steps import Breakdown, CollectiveTime, OperatorTime
 from gpupath.analysis.traffic import OpTotal, Pair
+from gpupath.engine.accuracy import ErrorRange
 from gpupath.engine.recording import Status
 from gpupath.timeline.tables import Timeline
 
@@ -25,14 +26,15 @@ class LiveRank:
 class Prediction:
     """Times are modelled and memory is emulated; none of it is measured.
 
-    Figures "a step" are of the steady step. If the script made no whole step, `step_time_s` and
-    `mfu` are None and the others cover the whole run.
+    Figures "a step" are of the steady step. If the script made no whole step, `step_time_s`, its
+    range and `mfu` are None and the others cover the whole run.
     """
 
     status: Status
     error: str | None
     world_size: int
     step_time_s: float | None
+    step_time_range: ErrorRange | None
     mfu: float | None
     peak_allocated_bytes: int
     peak_reserved_bytes: int

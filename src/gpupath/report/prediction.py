@@ -41,6 +41,8 @@ def _print_speed(prediction: Prediction, console: Console) -> None:
             " MFU",
         )
     console.print(speed.append(f" on {wording.hardware(prediction)}"), soft_wrap=True)
+    if prediction.step_time_range:
+        console.print(wording.likely_range(prediction), soft_wrap=True)
 
 
 def _print_section(title: str, table: Table, console: Console) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpupath.engine.prediction import Prediction
-from gpupath.units import format_bytes, format_seconds
+from gpupath.units import format_bytes, format_names, format_seconds
 
 _NOTABLE_SHARE = 0.002  # Of the GPU's memory.
 
@@ -140,6 +140,14 @@ def listings(prediction: Prediction) -> list[Listing]:
         text_columns=1,
     )
     return [listing for listing in (ranks, operators, collectives) if listing.rows]
+
+
+def likely_range(prediction: Prediction) -> str:
+    if not (likely := prediction.step_time_range):
+        return ""
+    span = f"{format_seconds(likely.low_s)} to {format_seconds(likely.high_s)}"
+    wider = f", and wider for {format_names(likely.widened_for)}" if likely.widened_for else ""
+    return f"Likely {span}, judged by published runs{wider}"
 
 
 def trust(prediction: Prediction) -> str:

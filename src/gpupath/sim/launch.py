@@ -18,6 +18,7 @@ _DEFAULTS = {
     "OMP_NUM_THREADS": "1",
     "MASTER_PORT": "29500",
     "PYTHONHASHSEED": "0",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of workers costs each rank 0.7 GB.
     # The threads with which transformers loads weights would reach the GPU in no fixed order.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
 }

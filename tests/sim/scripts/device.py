@@ -67,7 +67,9 @@ def integers():
 @show
 def large_floats():
     x = torch.randn(4096, 4096, device="cuda")
-    return [x.isfinite().all().item(), x.isnan().any().item(), x.norm().item()]
+    small = torch.arange(9, device="cuda")
+    same = [small.equal(small.clone()), small.equal(small + 1), x.equal(x.clone())]
+    return [x.isfinite().all().item(), x.isnan().any().item(), x.norm().item(), same]
 
 
 @show

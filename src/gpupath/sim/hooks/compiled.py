@@ -128,6 +128,17 @@ def _describe_own(kernel: Any, grid: Sequence[int], values: Sequence[Any]) -> di
     return passed | products._asdict() if products else {}
 
 
+def hook_sleep(describe: Describe) -> None:
+    """It is PyTorch's one kernel with no operator around it."""
+    sleep = torch.cuda._sleep
+
+    def sleep_described(cycles: int) -> None:
+        with _describing(describe, {"cycles": cycles}):
+            sleep(cycles)  # type: ignore[no-untyped-call]
+
+    torch.cuda._sleep = sleep_described
+
+
 def _keep_first_that_runs(tuner: Any) -> None:
     """Tuning would compile and time every configuration, and the price depends on none."""
     bench = tuner._bench

@@ -69,6 +69,7 @@ def _observe(settings: dict[str, Any]) -> None:
     extensions.install(observer)
     make_up = observer.gpupath_observer_make_up
     describe = observer.gpupath_observer_describe_kernels
+    compiled.hook_sleep(describe)
     after_import(compiled.INDUCTOR_MODULE, lambda: compiled.hook_inductor(describe, make_up))
     after_import(compiled.CODEGEN_MODULE, compiled.count_bytes)
     after_import(compiled.TRITON_MODULE, lambda: compiled.hook_triton(describe))
