@@ -27,6 +27,7 @@ def command(row: Row) -> list[str]:
         "training.local_batch_size": row["micro_batch"],
         "training.seq_len": row["seq_len"],
         "training.steps": 4,
+        "training.seed": 0,
         "metrics.log_freq": 10,  # As in its own configurations. Each log waits for the GPU.
         "optimizer.implementation": settings.get("optimizer", "fused"),
         "activation_checkpoint.mode": mode,
