@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from typing import IO
 
 from gpupath.sim import host_memory
@@ -13,6 +14,8 @@ from gpupath.sim.isolation import Isolation
 from gpupath.sim.launch import Launch
 
 _WATCH_INTERVAL_S = 0.1
+# The watchers of many ranks would crowd out the engine, so each gets only this much of a core.
+_WATCH_CPU_SHARE = 0.002
 _EXIT_TIMEOUT_S = 30
 
 
@@ -41,11 +44,15 @@ class RankProcess:
         self._watcher.start()
 
     def _watch(self, cap_bytes: int) -> None:
-        while not self._closed.wait(_WATCH_INTERVAL_S):
+        interval_s = _WATCH_INTERVAL_S
+        while not self._closed.wait(interval_s):
+            began_s = time.thread_time()
             if host_memory.exceeds(self._process.pid, cap_bytes):
                 self.outgrew_cap = True
                 self.kill()
                 return
+            cost_s = time.thread_time() - began_s
+            interval_s = min(max(_WATCH_INTERVAL_S, cost_s / _WATCH_CPU_SHARE), 1)
 
     def exit_status(self) -> int | None:
         """Negative for a signal; None while it runs."""
