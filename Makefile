@@ -7,7 +7,7 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CPP := $(filter %.cpp %.h,$(NATIVE))
 SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build frameworks demo test test-full lint native-test bench
+.PHONY: build frameworks demo test test-full lint native-test bench gpu-test
 
 build: $(VENV)/.built
 
@@ -25,6 +25,9 @@ test-full: test frameworks
 	pytest -m full
 	for name in accuracy collective_model flow_engine sim_scale sim_speed torchtitan_rows; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
+
+gpu-test: build
+	python benchmarks/real_gpu.py
 
 bench: build
 	@test -f benchmarks/$(NAME).py || { echo "give NAME=, a script in benchmarks/" >&2; exit 2; }

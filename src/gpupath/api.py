@@ -10,6 +10,7 @@ from gpupath.cluster import load_cluster
 from gpupath.collectives import NcclSettings
 from gpupath.collectives.sweep import SWEEP_SIZES, Sweep, sweep
 from gpupath.engine.prediction import Prediction
+from gpupath.engine.profile import collectives_on, load_profiles
 from gpupath.engine.replay import replay_file
 from gpupath.files import check_writable
 from gpupath.sim.options import Options
@@ -41,6 +42,7 @@ def simulate(
     allow_network: bool = False,
     host_memory_bytes: int | None = None,
     timeout_s: float = Options.timeout_s,
+    profiles: Sequence[str | Path] = (),
     record: str | Path | None = None,
 ) -> Prediction:
     """`gpupath sim`. `command` is the script and its arguments, or the words of a torchrun line.
@@ -68,14 +70,15 @@ def simulate(
         allow_network=allow_network,
         host_memory_bytes=host_memory_bytes,
         timeout_s=timeout_s,
+        profiles=[Path(profile) for profile in profiles],
         record=Path(record) if record else None,
     )
     return run_script([str(word) for word in command], options, _PassOutput()).prediction
 
 
-def replay(recording: str | Path) -> Prediction:
+def replay(recording: str | Path, *, profiles: Sequence[str | Path] = ()) -> Prediction:
     """`gpupath replay`."""
-    return replay_file(Path(recording)).prediction
+    return replay_file(Path(recording), [Path(profile) for profile in profiles]).prediction
 
 
 def collective(
@@ -86,11 +89,16 @@ def collective(
     gpu: str | None = None,
     gpus_per_node: int | None = None,
     size_bytes: int | None = None,
+    profiles: Sequence[str | Path] = (),
 ) -> Sweep:
     """`gpupath collective`. It obeys the NCCL_* variables of this process."""
+    hardware = load_cluster(str(cluster), gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node)
+    settings = NcclSettings.from_environment(os.environ)
+    measured = load_profiles([Path(profile) for profile in profiles], hardware)
     return sweep(
         op,
-        load_cluster(str(cluster), gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node),
-        NcclSettings.from_environment(os.environ),
+        hardware,
+        settings,
         sizes=SWEEP_SIZES if size_bytes is None else [size_bytes],
+        collectives=collectives_on(measured, hardware, settings),
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpupath.cli.output import JsonFlag, console_beside, write_json
+from gpupath.cli.output import JsonFlag, ProfileFlag, console_beside, write_json
 from gpupath.units import parse_bytes
 
 _OPS = (
@@ -31,20 +31,25 @@ def collective(
         str | None,
         typer.Option(metavar="BYTES", help="The whole buffer, such as 256M; else 8 B to 16 GiB."),
     ] = None,
+    profile: ProfileFlag = None,
     json: JsonFlag = None,
 ) -> None:
     """Predict what nccl-tests would print. Obeys NCCL_ALGO, NCCL_PROTO and their kin."""
     from gpupath.cluster import load_cluster
     from gpupath.collectives import NcclSettings
     from gpupath.collectives.sweep import SWEEP_SIZES, sweep
+    from gpupath.engine.profile import collectives_on, load_profiles
     from gpupath.report.collective import print_sweep
 
+    hardware = load_cluster(cluster, gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node)
+    settings = NcclSettings.from_environment(os.environ)
     result = sweep(
         op,
-        load_cluster(cluster, gpus=gpus, gpu=gpu, gpus_per_node=gpus_per_node),
-        NcclSettings.from_environment(os.environ),
+        hardware,
+        settings,
         sizes=SWEEP_SIZES if size is None else [parse_bytes(size, "--size")],
         gpus_per_process=gpus_per_process,
+        collectives=collectives_on(load_profiles(profile or (), hardware), hardware, settings),
     )
     print_sweep(result, console_beside(json))
     write_json(result, json)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gpupath.cli import cluster, collective, replay, sim
+from gpupath.cli import calibrate, cluster, collective, replay, sim
 from gpupath.errors import InputError
 
 EXIT_BAD_INPUT = 2
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command(context_settings=sim.SETTINGS)(sim.sim)
 app.command()(replay.replay)
 app.command()(collective.collective)
+app.command()(calibrate.calibrate)
 app.add_typer(cluster.app, name="cluster")
 
 

@@ -20,6 +20,10 @@ HtmlFlag = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Write one self-contained page."),
 ]
+ProfileFlag = Annotated[
+    list[Path] | None,
+    typer.Option("--profile", metavar="FILE", help="From `gpupath calibrate`. Repeatable."),
+]
 
 
 def console_beside(json_path: Path | None) -> Console:

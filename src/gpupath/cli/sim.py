@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag
+from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag, ProfileFlag
 from gpupath.cli.run_output import TimelineFlag, begin_run, finish_run
 from gpupath.errors import InputError
 from gpupath.report.progress import ProgressLine
@@ -47,6 +47,7 @@ def sim(
         str | None, _flag("SIZE", "The most of this machine's memory that a rank may use.")
     ] = None,
     timeout: Annotated[float, _flag("SECONDS", "Give up on a script silent this long.")] = 900,
+    profile: ProfileFlag = None,
     record: Annotated[Path | None, _flag("FILE", "Save the run for `gpupath replay`.")] = None,
     json: JsonFlag = None,
     html: HtmlFlag = None,
@@ -71,6 +72,7 @@ def sim(
         allow_network=allow_network,
         host_memory_bytes=parse_bytes(host_memory, "--host-memory") if host_memory else None,
         timeout_s=timeout,
+        profiles=profile or (),
         record=record,
     )
     progress = ProgressLine((sys.stderr if json == STDOUT else sys.stdout).buffer)

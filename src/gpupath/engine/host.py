@@ -3,14 +3,13 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from gpupath.cluster import Cluster
 from gpupath.engine import events as ev
 from gpupath.engine.clock import Agenda, to_ns
 from gpupath.engine.cohorts import Cohort
-from gpupath.engine.costs import KernelCosts
 from gpupath.engine.fabric import Call, Fabric, Meeting
 from gpupath.engine.gpu import (
     Await,
@@ -24,6 +23,7 @@ from gpupath.engine.gpu import (
     Work,
 )
 from gpupath.engine.history import History
+from gpupath.engine.profile import Profile, kernel_costs
 from gpupath.engine.sends import Sends
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
@@ -53,6 +53,7 @@ class Host:
         cluster: Cluster,
         agenda: Agenda,
         fabric: Fabric,
+        profiles: Sequence[Profile],
     ) -> None:
         self.cohort = cohort
         self.history = History()
@@ -66,7 +67,7 @@ class Host:
         self._cohort_of = cohort_of
         self._agenda = agenda
         self._fabric = fabric
-        self._costs = KernelCosts(gpu, job_gpus=cluster.world_size)
+        self._costs = kernel_costs(profiles, gpu, cluster.world_size)
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
         neighbours = len(cluster.ranks_on(cluster.host_of(cohort.rank)))
         self._memory_bytes_per_s = min(

@@ -13,6 +13,7 @@ from gpupath.engine.history import History
 from gpupath.engine.host import Host
 from gpupath.engine.memory import MemoryHistory, follow_memory
 from gpupath.engine.prediction import LiveRank, Prediction, Run
+from gpupath.engine.profile import profile_notes
 from gpupath.engine.recording import Recording
 from gpupath.engine.timing import Engine
 from gpupath.timeline import Track
@@ -101,6 +102,7 @@ def _predict(
     warnings = [
         *recording.outcome.notes,
         *remarks,
+        *profile_notes(recording.setting.profiles, recording.torch_version),
         *cautions.about_model(cluster, timeline, traffic),
     ]
     if recording.outcome.status == "ok":

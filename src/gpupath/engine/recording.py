@@ -9,6 +9,7 @@ import msgspec
 
 from gpupath.cluster import Cluster, cluster_from_spec
 from gpupath.engine.events import Count, Event
+from gpupath.engine.profile import Profile
 from gpupath.errors import InputError
 from gpupath.files import write_atomically
 from gpupath.units import GIB, format_bytes
@@ -26,6 +27,7 @@ class Setting(msgspec.Struct, frozen=True):
     cluster: dict[str, Any]
     gpus: int
     nccl_environment: dict[str, str]
+    profiles: tuple[Profile, ...] = ()
 
     def build_cluster(self) -> Cluster:
         return cluster_from_spec(self.cluster, gpus=self.gpus)

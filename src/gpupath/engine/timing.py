@@ -8,25 +8,32 @@ import math
 from collections.abc import Sequence
 
 from gpupath.cluster import Cluster
-from gpupath.collectives import Collectives, NcclSettings
+from gpupath.collectives import NcclSettings
 from gpupath.engine.clock import Agenda
 from gpupath.engine.cohorts import form_cohorts
 from gpupath.engine.fabric import Fabric, Meeting
 from gpupath.engine.host import Host
+from gpupath.engine.profile import Profile, collectives_on
 from gpupath.units import format_bytes, format_ranks
 
 
 class Engine:
     """Put events in the inboxes of `hosts`, then call `advance`."""
 
-    def __init__(self, cluster: Cluster, settings: NcclSettings, live_ranks: Sequence[int]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        settings: NcclSettings,
+        live_ranks: Sequence[int],
+        profiles: Sequence[Profile] = (),
+    ) -> None:
         self.cluster = cluster
-        self.collectives = Collectives(cluster, settings)
+        self.collectives = collectives_on(profiles, cluster, settings)
         self._agenda = Agenda()
         self._fabric = Fabric(self._agenda, self.collectives, tuple(live_ranks))
         self.cohort_of = cohort_of = form_cohorts(cluster, live_ranks)
         self.hosts = {
-            rank: Host(cohort_of[rank], cohort_of, cluster, self._agenda, self._fabric)
+            rank: Host(cohort_of[rank], cohort_of, cluster, self._agenda, self._fabric, profiles)
             for rank in sorted(live_ranks)
         }
 

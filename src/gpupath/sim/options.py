@@ -23,4 +23,5 @@ class Options:
     allow_network: bool = False
     host_memory_bytes: int | None = None
     timeout_s: float = 900
+    profiles: Sequence[Path] = ()
     record: Path | None = None

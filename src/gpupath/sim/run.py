@@ -13,6 +13,7 @@ import msgspec
 from gpupath.cluster import Cluster, load_cluster
 from gpupath.collectives import NcclSettings
 from gpupath.engine.cohorts import RanksNeededError, first_of_each_kind, with_pipelines
+from gpupath.engine.profile import load_profiles
 from gpupath.engine.recording import Outcome, Program, Recording, Setting, save_recording
 from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
@@ -83,12 +84,13 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
     nccl_environment = {
         name: value for name, value in launch.base_environment.items() if name.startswith("NCCL_")
     }
+    profiles = load_profiles(options.profiles, cluster)
     settings = NcclSettings.from_environment(nccl_environment)
     live_ranks = _live_ranks(cluster, options.live)
     outcome = None
     sources_left = _MOST_ADDED_SOURCES
     while outcome is None:
-        engine = Engine(cluster, settings, live_ranks)
+        engine = Engine(cluster, settings, live_ranks, profiles)
         conversation = Conversation(engine, options.steps, may_add_sources=sources_left > 0)
         try:
             outcome = _run_ranks(launch, conversation, options, listener)
@@ -108,7 +110,7 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
     recording = Recording(
         command=launch.command.python_arguments,
         torch_version=launch.interpreter.torch_version,
-        setting=Setting(cluster.spec, cluster.world_size, nccl_environment),
+        setting=Setting(cluster.spec, cluster.world_size, nccl_environment, profiles),
         outcome=msgspec.structs.replace(outcome, notes=tuple(notes)),
         programs=[Program(rank, conversation.speakers[rank].events) for rank in live_ranks],
     )

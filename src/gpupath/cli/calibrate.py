@@ -1,0 +1,57 @@
+"""`gpupath calibrate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpupath.cli.output import STDOUT, JsonFlag, console_beside, write_json
+from gpupath.files import check_writable
+from gpupath.report.progress import ProgressLine
+
+
+def calibrate(
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the profile.")],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[RECORDING | NCCL_TESTS_OUTPUT...]",
+            help="With none, a standard grid of kernels is measured.",
+        ),
+    ] = None,
+    cluster: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="The cluster that is measured.")
+    ] = "dgx-h100",
+    gpu: Annotated[
+        str | None, typer.Option(metavar="KIND", help="The kind of GPU, if it cannot be told.")
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The Python of the script's environment.")
+    ] = None,
+    emulate: Annotated[
+        bool, typer.Option("--emulate", help="Measure the cluster's virtual GPU, as a trial.")
+    ] = False,
+    json: JsonFlag = None,
+) -> None:
+    """Measure kernels on this machine's GPU, or fit links to nccl-tests, for --profile."""
+    from gpupath.calibrate.run import make_profile
+    from gpupath.report.calibration import print_calibration
+
+    for path in filter(None, (output, None if json == STDOUT else json)):
+        check_writable(path)
+    line = ProgressLine(sys.stderr.buffer)
+    try:
+        result = make_profile(
+            files or [],
+            output,
+            python=python or sys.executable,
+            cluster=cluster,
+            gpu=gpu,
+            emulate=emulate,
+            progress=line.progress,
+        )
+    finally:
+        line.erase()
+    print_calibration(result, output, console_beside(json))
+    write_json(result, json)
