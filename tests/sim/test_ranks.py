@@ -121,6 +121,7 @@ def test_gloo_passes_values_between_live_ranks(sim):
     source = """
         gloo = dist.new_group(backend="gloo")
         posted = dist.irecv(got := torch.zeros(2), 1 - rank, gloo)
+        dist.all_reduce(torch.ones(2), group=gloo)
         dist.send(torch.tensor([rank, 0.5]), 1 - rank, gloo)
         posted.wait()
         dist.scatter_object_list(share := [None], ["x", "yy"], 1, gloo)

@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "driver.h"
@@ -38,7 +39,7 @@ struct Communicator {
   std::vector<int> twins = {};  // The member that each one follows; empty if all follow this one.
   bool is_on_host = false;      // It is Gloo's, and only passes values.
   bool has_met_absent_peer = false;
-  std::map<std::string, uint64_t> payload_counts = {};
+  std::map<std::pair<std::string, bool>, uint64_t> payload_counts = {};
   std::deque<std::string> recent_broadcasts = {};
 
   bool is_live(int peer) const;

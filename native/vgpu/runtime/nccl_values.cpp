@@ -69,18 +69,21 @@ const char* contribution(const Call& call, int from, int to) {
   }
 }
 
-// Both ends count the payloads of each direction, and so agree on a name for each.
-std::string next_payload(Communicator& communicator, int from, int to) {
-  const std::string direction = json::fields(communicator.id, from, to);
-  return json::fields(json::Raw{direction}, communicator.payload_counts[direction]++);
+// Both ends count the payloads of each direction, and so agree on a name for each. Messages take
+// the odd numbers, since over Gloo a collective may come between a receive and its send.
+std::string next_payload(const Call& call, int from, int to) {
+  const bool is_message = call.kind == Kind::kSend || call.kind == Kind::kReceive;
+  const std::string direction = json::fields(call.communicator->id, from, to);
+  uint64_t& count = call.communicator->payload_counts[{direction, is_message}];
+  return json::fields(json::Raw{direction}, 2 * count++ + is_message);
 }
 
 void offer(const Call& call) {
-  Communicator& communicator = *call.communicator;
+  const Communicator& communicator = *call.communicator;
   for (const int peer : communicator.live_peers) {
     const char* data = contribution(call, communicator.member, peer);
     if (data == nullptr) continue;
-    const std::string name = next_payload(communicator, communicator.member, peer);
+    const std::string name = next_payload(call, communicator.member, peer);
     gpupath_emit(json::array("offer", json::Raw{name}, to_hex({data, call.share_bytes()})).c_str());
   }
 }
@@ -95,8 +98,7 @@ std::optional<Bytes> fetch(const std::string& name, size_t size_bytes) {
 }
 
 std::optional<Bytes> fetch(const Call& call, int from) {
-  Communicator& communicator = *call.communicator;
-  return fetch(next_payload(communicator, from, communicator.member), call.share_bytes());
+  return fetch(next_payload(call, from, call.communicator->member), call.share_bytes());
 }
 
 // Receives whose values nothing has needed yet. Fetching one when it is posted would stop a rank
@@ -253,10 +255,10 @@ const Call* mirrored_send(const Call& receive, const std::vector<Call>& group) {
 }
 
 void receive_from_peer(const Call& call, const std::vector<Call>& group) {
-  Communicator& communicator = *call.communicator;
+  const Communicator& communicator = *call.communicator;
   if (communicator.is_on_host || communicator.is_live(call.peer)) {
     posted_receives().post(call.output, call.share_bytes(),
-                           next_payload(communicator, call.peer, communicator.member));
+                           next_payload(call, call.peer, communicator.member));
   } else if (const Call* send = mirrored_send(call, group)) {
     std::memmove(call.output, send->input, std::min(call.share_bytes(), send->share_bytes()));
   }
