@@ -16,9 +16,12 @@ endfunction()
 
 add_vgpu_library(vgpu_driver libcuda.so.1 ${driver_sources})
 add_vgpu_library(vgpu_nvml libnvidia-ml.so.1 ${CMAKE_CURRENT_BINARY_DIR}/nothing.cpp)
+# Older releases of Triton link with -lcuda.
+add_vgpu_library(vgpu_link_name libcuda.so ${CMAKE_CURRENT_BINARY_DIR}/nothing.cpp)
 add_vgpu_library(vgpu_runtime libgpupath_runtime.so ${runtime_sources})
 target_link_libraries(vgpu_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(vgpu_nvml PRIVATE vgpu_driver)
+target_link_libraries(vgpu_link_name PRIVATE vgpu_driver)
 target_link_libraries(vgpu_runtime PRIVATE vgpu_driver)
 
 # The observer links to the user's PyTorch, so it ships as source.

@@ -23,10 +23,14 @@ std::vector<std::string>& stand_in_names() {
   return *names;
 }
 
+Status refuse(const char* call) {
+  gpupath_refuse(call);
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 __attribute__((noinline)) Status refuse(size_t index) {
   const auto lock = lock_driver();
-  gpupath_refuse(stand_in_names()[index].c_str());
-  return CUDA_ERROR_NOT_SUPPORTED;
+  return refuse(stand_in_names()[index].c_str());
 }
 
 template <size_t... Index>
@@ -92,6 +96,12 @@ VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int /*ver
   if (found != nullptr) *found = *function != nullptr ? 0 : 1;  // 0 is success.
   return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
+
+// PyTorch 2.7 insists on finding these in this library itself, though it seldom calls them.
+VGPU_API Status cuMemExportToShareableHandle() { return refuse(__func__); }
+VGPU_API Status cuMemImportFromShareableHandle() { return refuse(__func__); }
+VGPU_API Status cuMemsetD32Async() { return refuse(__func__); }
+VGPU_API Status cuStreamWriteValue32() { return refuse(__func__); }
 
 // NVIDIA's private interfaces. NVRTC asks for one, and compiles without it.
 VGPU_API Status cuGetExportTable(const void** table, const Uuid* /*id*/) {
