@@ -30,6 +30,7 @@ def install(rank: int, world_size: int, local_rank: int) -> None:
     _wrap(c10d._new_group_with_tag, functools.partial(_declare_siblings, world_size))
     _wrap(c10d.gather_object, _gather_object)
     _wrap(c10d.monitored_barrier, lambda *_: None)  # Only Gloo has it.
+    c10d.ProcessGroup.monitored_barrier = lambda *_, **__: None
     spawn = importlib.import_module("torch.multiprocessing.spawn")
     _wrap(spawn.start_processes, functools.partial(_start_processes, local_rank))
 
