@@ -120,3 +120,11 @@ def test_kernels_that_multiply_are_priced_by_the_products_that_they_make(sim):
     assert seconds["causal"] / seconds["flash"] == pytest.approx(1, abs=0.1)
     assert 0.25 < seconds["window"] / seconds["causal"] < 0.5
     assert "unpriced" not in run.result["kernel_time_by_basis_s"]
+
+
+@pytest.mark.full
+def test_mfu_leaves_out_what_a_compiled_backward_recomputes(sim, examples):
+    line = ("--gpus", 1, "--steps", 2, examples / "fsdp_llama.py", "--layers", 2, "--ac", "full")
+    eager, compiled = (sim(*line, *more).result for more in ((), ("--compile",)))
+    useful = [result["mfu"] * result["step_time_s"] for result in (eager, compiled)]
+    assert useful[1] == pytest.approx(useful[0], rel=1e-3)

@@ -17,6 +17,7 @@ struct Frame {
   bool is_operator = false;  // Otherwise it is an autograd function or a label.
   bool is_recomputed = false;
   bool is_in_plain_backward = false;  // One that builds no graph of its own.
+  bool is_in_compiled_backward = false;
   std::vector<c10::IValue> arguments;
   std::vector<const char*> kernels;
   std::vector<GpupathGemm> gemms;

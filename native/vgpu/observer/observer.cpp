@@ -12,6 +12,7 @@
 #include "describe.h"
 #include "extensions.h"
 #include "host_tensors.h"
+#include "repeats.h"
 #include "values.h"
 
 namespace observer {
@@ -54,11 +55,13 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   // Such a backward runs with gradients off, so where they are on, a checkpoint is recomputing.
   const bool is_recomputed = (!frames.empty() && frames.back().is_recomputed) ||
                              (is_in_plain_backward && c10::GradMode::is_enabled());
+  const bool is_in_compiled_backward = !frames.empty() && frames.back().is_in_compiled_backward;
   const bool is_outer = current_operator() == nullptr;
   Frame& frame = frames.emplace_back();
   frame.function = &function;
   frame.is_recomputed = is_recomputed;
   frame.is_in_plain_backward = is_in_plain_backward;
+  frame.is_in_compiled_backward = is_in_compiled_backward;
   frame.is_operator = name.starts_with("aten::") || function.operator_name().has_value();
   if (frame.is_operator) {
     gpupath_count_operator(is_outer);
@@ -66,6 +69,7 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
     if (name.starts_with("c10d::")) tag_collective_inputs(frame);
   } else if (is_backward_step(function)) {
     frame.is_in_plain_backward = !c10::GradMode::is_enabled();
+    frame.is_in_compiled_backward = name.ends_with("CompiledFunctionBackward");
   }
   return nullptr;
 }
@@ -96,8 +100,9 @@ void leave(const at::RecordFunction& function, at::ObserverContext* /*context*/)
     return;
   }
   const c10::OperatorHandle op = handle_of(frame);
-  gpupath_submit_operator(frame.stream, describe_operator(frame, op.schema()).c_str(),
-                          frame.is_recomputed);
+  const std::string description = describe_operator(frame, op.schema());
+  gpupath_submit_operator(frame.stream, description.c_str(),
+                          frame.is_recomputed || forward_work().is_repeat(frame, description));
   give_values(frame, op);
 }
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from . import link
 from .flex import describe_flex
 from .triton_products import count_products
 
@@ -102,7 +101,6 @@ def hook_inductor(describe: Describe, make_up: MakeUp) -> None:
 
     @functools.wraps(run)
     def run_described(kernel: Any, *values: Any, **keywords: Any) -> Any:
-        link.notice("MFU counts any recomputation inside torch.compile as useful work.")
         with _describing(describe, _describe_generated(kernel, values)):
             result = run(kernel, *values, **keywords)
         updated = kernel.inductor_meta.get("mutated_arg_names", ())  # They keep their values.
