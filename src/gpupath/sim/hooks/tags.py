@@ -24,7 +24,9 @@ def _addresses(tensors: Iterable[Any]) -> Iterator[int]:
 
 def _tensors_of(owner: Optimizer | torch.nn.Module) -> Iterator[tuple[str, Iterable[Any]]]:
     if not isinstance(owner, Optimizer):
-        yield "weights", vars(owner).get("_parameters", {}).values()
+        own = vars(owner).get("_parameters", {}).values()
+        yield "weights", own
+        yield "weights", (getattr(weight, "ds_tensor", None) for weight in own)  # ZeRO-3's shard.
         return
     # Wrappers of other optimizers often skip Optimizer's constructor.
     weights = [w for group in getattr(owner, "param_groups", ()) for w in group["params"]]
