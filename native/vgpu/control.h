@@ -33,7 +33,9 @@ void gpupath_observe(const GpupathObserver* observer);
 const GpupathObserver* gpupath_observer();
 
 // Host work. An outer operator is called by Python or autograd, an inner one by an operator.
-void gpupath_count_operator(bool outer);
+void gpupath_count_operator(const char* name, bool outer);
+void gpupath_count_backward_node();
+void gpupath_count_allocation();
 // Record an event that belongs to no stream.
 void gpupath_emit(const char* event);
 // Send an event and wait for its answer, which is valid until this thread asks again.

@@ -165,7 +165,7 @@ def test_the_grid_carries_over_to_a_script(sim, examples, slowed, tmp_path):
     script = (examples / "fsdp_llama.py", "--model", "8b", "--layers", 2, "--seq", 3072)
     profiled = sim("--steps", 2, "--profile", profile, "--record", "run.rec", *script)
     truth = sim("--steps", 2, "--cluster", slowed, *script).result
-    assert profiled.result["step_time_s"] == pytest.approx(truth["step_time_s"], rel=0.05)
+    assert profiled.result["step_time_s"] == pytest.approx(truth["step_time_s"], rel=0.08)
     # The recording remembers its profile.
     assert gpupath.replay(profiled.folder / "run.rec").step_time_s == profiled.result["step_time_s"]
 

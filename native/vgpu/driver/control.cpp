@@ -3,9 +3,12 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
+#include <utility>
 
 #include "../json.h"
 #include "memory.h"
+#include "python_calls.h"
 #include "recorder.h"
 #include "streams.h"
 
@@ -19,6 +22,16 @@ const GpupathObserver* observer = nullptr;
 
 // A bystander's own view of the clock: its reads and sleeps must end its loops too.
 thread_local int64_t bystander_clock_ns = 0;
+
+// An operator's code has left the CPU's nearest caches after this many other calls.
+constexpr uint64_t kWarmCalls = 64;
+
+bool has_gone_cold(std::string_view name) {
+  thread_local uint64_t operators = kWarmCalls;
+  thread_local auto& last_called = *new std::unordered_map<size_t, uint64_t>;  // Used at exit too.
+  const uint64_t now = ++operators + python_calls_of_thread();
+  return now - std::exchange(last_called[std::hash<std::string_view>()(name)], now) >= kWarmCalls;
+}
 
 void report_once(const char* tag, const char* text) {
   const auto lock = lock_driver();
@@ -39,10 +52,18 @@ void gpupath_observe(const GpupathObserver* new_observer) { observer = new_obser
 
 const GpupathObserver* gpupath_observer() { return observer; }
 
-void gpupath_count_operator(bool outer) {
-  if (!drives_clock()) return;
-  HostWork& work = recorder().work;
-  ++(outer ? work.outer_operators : work.inner_operators);
+void gpupath_count_operator(const char* name, bool outer) {
+  if (is_python_set_aside()) return;
+  recorder().count(outer ? Work::kOuterOperators : Work::kInnerOperators);
+  if (has_gone_cold(name)) recorder().count(Work::kColdOperators);
+}
+
+void gpupath_count_backward_node() {
+  if (!is_python_set_aside()) recorder().count(Work::kBackwardNodes);
+}
+
+void gpupath_count_allocation() {
+  if (!is_python_set_aside()) recorder().count(Work::kAllocations);
 }
 
 void gpupath_emit(const char* event) {
@@ -59,7 +80,10 @@ const char* gpupath_ask(const char* event) {
 
 void gpupath_submit(void* stream, const char* tag, const char* fields) {
   const auto lock = lock_driver();
-  if (tag != std::string_view("copy") && tag != std::string_view("memset")) start_driving_clock();
+  const std::string_view kind = tag;
+  if (kind != "copy" && kind != "memset") start_driving_clock();
+  if (kind == "collective" || kind == "exchange") recorder().count(Work::kCollectives);
+  if (kind == "step") recorder().end_set_up();
   recorder().count_launch();
   submit(static_cast<Stream*>(stream), {.tag = tag, .fields = fields});
 }

@@ -41,7 +41,11 @@ Status launch(const Function* function, Stream* stream) {
                    "Give gpupath the script that each rank runs.\n");
       return CUDA_ERROR_NOT_SUPPORTED;
     }
-    if (next_gemm || function->name.starts_with("cudnn")) start_driving_clock();
+    if (next_gemm || function->name.starts_with("cudnn")) {
+      start_driving_clock();
+      recorder().end_set_up();
+      recorder().count(Work::kProducts);
+    }
     note_device();
     recorder().count_launch();
   }

@@ -3,14 +3,19 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <new>
+#include <utility>
 
 #include "../json.h"
 
 namespace vgpu {
 namespace {
+
+// The clock may lag by this much Python, so that a loop on it need not ask the engine each turn.
+constexpr uint64_t kUnaskedPythonCalls = 100;
 
 // Driver state is never destroyed: other libraries' destructors and threads use it at exit.
 std::recursive_mutex& driver_mutex() {
@@ -36,6 +41,8 @@ bool drives_clock() {
   return has_started_driving;
 }
 
+bool is_known_to_drive_clock() { return has_started_driving; }
+
 void start_driving_clock() { has_started_driving = true; }
 
 Recorder& recorder() {
@@ -58,14 +65,25 @@ bool Recorder::is_stray() const {
   return is_timed && !channel_.is_open();
 }
 
+void Recorder::count(Work kind) {
+  if (!drives_clock()) return;
+  ++work[kind];
+  ++(kind == Work::kPythonCalls ? python_calls_ : activity_);
+}
+
 void Recorder::emit_host_work() {
-  const int64_t outer = work.outer_operators.exchange(0);
-  const int64_t inner = work.inner_operators.exchange(0);
-  if (outer + inner + work.launches + work.calls + work.waited_ns == 0) return;
-  channel_.send(json::array("host", outer, inner, work.launches, work.calls, work.waited_ns));
-  activity_ += outer + inner + work.launches + work.calls;
-  clock_ns_ += work.waited_ns;
-  work.launches = work.calls = work.waited_ns = 0;
+  const bool is_idle = std::ranges::all_of(work.counts, [](int64_t count) { return count == 0; });
+  if (is_idle && work.waited_ns == 0) return;
+  std::string event = R"(["host")";
+  for (size_t kind = 0; kind < work.counts.size(); ++kind) {
+    // The first version of the event ended with the wait, so later counts follow it.
+    if (kind == static_cast<size_t>(Work::kPythonCalls)) {
+      json::append(event += ',', work.waited_ns);
+    }
+    json::append(event += ',', work.counts[kind].exchange(0));
+  }
+  channel_.send(event += ']');
+  clock_ns_ += std::exchange(work.waited_ns, 0);
 }
 
 void Recorder::emit(std::string_view event) {
@@ -84,14 +102,13 @@ size_t Recorder::operator_id(const char* description) {
   return entry->second;
 }
 
-uint64_t Recorder::activity() const {
-  return activity_ + work.outer_operators + work.inner_operators + work.launches + work.calls;
-}
-
 int64_t Recorder::clock_ns() {
-  if (drives_clock() && channel_.is_open() && activity() != activity_at_clock_) {
+  const bool is_stale = activity_ != activity_at_clock_ ||
+                        python_calls_ - python_calls_at_clock_ > kUnaskedPythonCalls;
+  if (drives_clock() && channel_.is_open() && is_stale) {
     clock_ns_ = std::stoll(ask(json::array("clock")));
-    activity_at_clock_ = activity();
+    activity_at_clock_ = activity_;
+    python_calls_at_clock_ = python_calls_;
   }
   return clock_ns_ + work.waited_ns;
 }

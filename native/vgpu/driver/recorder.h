@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -20,11 +21,29 @@ namespace vgpu {
 bool drives_clock();
 void start_driving_clock();
 
+// As `drives_clock`, but cheap: it may say no until the thread's first operator or CUDA call.
+bool is_known_to_drive_clock();
+
+// In the order of engine/events.py, which explains each.
+enum class Work {
+  kOuterOperators,
+  kInnerOperators,
+  kLaunches,
+  kCalls,
+  kPythonCalls,
+  kColdOperators,
+  kBackwardNodes,
+  kAllocations,
+  kProducts,
+  kCollectives,
+  kKinds,
+};
+
 // What the host has done since the last event. The engine turns it into time.
 struct HostWork {
-  std::atomic<int64_t> outer_operators, inner_operators;
-  int64_t launches = 0;
-  int64_t calls = 0;
+  std::atomic<int64_t>& operator[](Work kind) { return counts[static_cast<size_t>(kind)]; }
+
+  std::array<std::atomic<int64_t>, static_cast<size_t>(Work::kKinds)> counts;
   int64_t waited_ns = 0;
 };
 
@@ -43,11 +62,16 @@ class Recorder {
   // The number of an operator's description, which is sent only once.
   size_t operator_id(const char* description);
 
-  void count_launch() { work.launches += drives_clock(); }
-  void count_call() { work.calls += drives_clock(); }
+  // Needs no lock.
+  void count(Work kind);
+  void count_launch() { count(Work::kLaunches); }
+  void count_call() { count(Work::kCalls); }
+  // Set-up ends with the first multiplication or the first step, whichever comes sooner.
+  void end_set_up() { is_set_up_ = true; }
+  bool is_set_up() const { return is_set_up_; }
   int64_t clock_ns();
-  // How many times there has been work, to tell whether a thread only spins.
-  uint64_t activity() const;
+  // How many times there has been work other than Python's, to tell whether a thread only spins.
+  uint64_t activity() const { return activity_; }
 
   // Markers number the points in streams that events stand for.
   uint64_t new_marker() { return ++last_marker_; }
@@ -64,10 +88,13 @@ class Recorder {
   std::unordered_map<std::string, size_t> operator_ids_;
   uint64_t last_marker_ = 0;
   uint64_t settled_marker_ = 0;
-  uint64_t activity_ = 0;
+  std::atomic<bool> is_set_up_ = false;
+  std::atomic<uint64_t> activity_ = 0;
+  std::atomic<uint64_t> python_calls_ = 0;
   // The engine's last word on the clock, good until there is more work.
   int64_t clock_ns_ = 0;
   uint64_t activity_at_clock_ = 0;
+  uint64_t python_calls_at_clock_ = 0;
 };
 
 Recorder& recorder();

@@ -22,6 +22,7 @@ class AllocationTracker {
     const auto bytes = static_cast<int64_t>(entry.size_);
     switch (entry.action_) {
       case Entry::ALLOC:
+        gpupath_count_allocation();
         device_ = entry.device_;
         has_grown_ = true;
         made_up().forget(entry.addr_);

@@ -13,7 +13,7 @@ class ExtensionCalls {
  public:
   // `depth` is the number of frames around the caller.
   void open(size_t depth) {
-    gpupath_count_operator(/*outer=*/true);
+    gpupath_count_operator("an extension", /*outer=*/true);
     calls_.push_back({.depth = depth, .launches = {}});
   }
 

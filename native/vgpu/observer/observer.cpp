@@ -64,10 +64,11 @@ std::unique_ptr<at::ObserverContext> enter(const at::RecordFunction& function) {
   frame.is_in_compiled_backward = is_in_compiled_backward;
   frame.is_operator = name.starts_with("aten::") || function.operator_name().has_value();
   if (frame.is_operator) {
-    gpupath_count_operator(is_outer);
+    gpupath_count_operator(function.name(), is_outer);
     frame.arguments.assign(function.inputs().begin(), function.inputs().end());
     if (name.starts_with("c10d::")) tag_collective_inputs(frame);
   } else if (is_backward_step(function)) {
+    gpupath_count_backward_node();
     frame.is_in_plain_backward = !c10::GradMode::is_enabled();
     frame.is_in_compiled_backward = name.ends_with("CompiledFunctionBackward");
   }

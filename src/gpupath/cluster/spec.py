@@ -70,6 +70,7 @@ class HostSpec(Table):
     nvlink_hosts: Count = 1
     c2c_gb_per_s: Positive | None = None
     cpu: Annotated[Literal["intel", "amd", "arm"], _WORD] = "intel"
+    cpu_speed: Annotated[float, Field(ge=0.01, le=100)] = 1
     sockets: Annotated[int, Field(ge=1, le=2)] = 2
     socket_gb_per_s: Positive = 22
     nics: Annotated[int, Field(ge=0, le=64)]

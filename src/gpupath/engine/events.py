@@ -25,6 +25,12 @@ class HostWork(_Event, tag="host"):
     launches: Count
     calls: Count  # Other calls to the driver.
     waited_ns: Count  # Sleeps and reads of the clock.
+    python_calls: Count = 0  # Python functions entered, and generators resumed.
+    cold_operators: Count = 0  # Those of the operators whose code had not run lately.
+    backward_nodes: Count = 0  # Nodes that autograd ran.
+    allocations: Count = 0  # Blocks that PyTorch's allocator handed out.
+    products: Count = 0  # Those of the launches that cuBLAS or cuDNN made.
+    collectives: Count = 0  # Those of the launches that NCCL made.
 
 
 class CpuWork(_Event, tag="cpu_work"):

@@ -23,15 +23,12 @@ from gpupath.engine.gpu import (
     Work,
 )
 from gpupath.engine.history import History
+from gpupath.engine.host_costs import HostCosts
 from gpupath.engine.profile import Profile, kernel_costs
 from gpupath.engine.sends import Sends
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
-# Assumed, for a current server CPU. An outer operator's time includes the Python around it.
-OUTER_OPERATOR_NS = 5_000
-INNER_OPERATOR_NS = 700
-LAUNCH_NS = 4_000
-DRIVER_CALL_NS = 1_000
+# Assumed.
 LAUNCH_LATENCY_NS = 3_000  # From the end of a launch to its start on an idle GPU.
 WAKE_UP_NS = 3_000  # From the GPU's finishing to the return of a call that waits for it.
 QUEUE_DEPTH = 1024  # The host blocks when it is this far ahead of the GPU.
@@ -68,6 +65,7 @@ class Host:
         self._agenda = agenda
         self._fabric = fabric
         self._costs = kernel_costs(profiles, gpu, cluster.world_size)
+        self._host_costs = HostCosts(cluster.kind_of(cohort.rank).spec.cpu_speed)
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
         neighbours = len(cluster.ranks_on(cluster.host_of(cohort.rank)))
         self._memory_bytes_per_s = min(
@@ -109,13 +107,7 @@ class Host:
             self._handlers[type(event)](event)
 
     def _spend(self, work: ev.HostWork) -> None:
-        self.clock_ns += (
-            work.outer_operators * OUTER_OPERATOR_NS
-            + work.inner_operators * INNER_OPERATOR_NS
-            + work.launches * LAUNCH_NS
-            + work.calls * DRIVER_CALL_NS
-            + work.waited_ns
-        )
+        self.clock_ns += self._host_costs.time_ns(work)
         if work.waited_ns >= _LEAST_SLEEP_NS:
             span = (self.cohort.rank, HOST_STREAM, self.clock_ns - work.waited_ns, self.clock_ns)
             self.history.operations.append(Operation(*span, Activity.IDLE, "sleep"))

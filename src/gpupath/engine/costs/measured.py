@@ -17,6 +17,10 @@ from gpupath.engine.ops import Op
 # How far a measurement speaks for other shapes, as a factor of modelled time.
 _REACH = 8.0
 
+# A call bound by math and one bound by memory are as unlike as two sizes this far apart.
+_UNLIKE = 100.0
+
+_Place = tuple[float, float]
 _Bytes = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -69,26 +73,26 @@ class MeasuredCosts(KernelCosts):
         # One GPU was measured, so a large job still waits for the slowest of its own.
         self._alone = KernelCosts(gpu, job_gpus=1)
         self._same: dict[Hashable, float] = {}
-        self._kin: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)
+        self._kin: dict[Hashable, list[tuple[_Place, float]]] = defaultdict(list)
         for call in calls:
             op = call.launches.op
             ratio = call.time_s / call.launches.modelled_s(self._alone)
             self._same[identity(op)] = ratio
             cost = self._alone.price(op)
             for kind in _kinds(op, cost):
-                self._kin[kind].append((math.log(cost.seconds), math.log(ratio)))
+                self._kin[kind].append((_place(cost), math.log(ratio)))
 
     def price(self, op: Op) -> Cost:
         cost = super().price(op)
         if ratio := self._same.get(identity(op)):
             return _scaled(cost, ratio, Basis.MEASURED)
-        size = math.log(self._alone.price(op).seconds)
+        place = _place(self._alone.price(op))
         for kind, basis in zip(_kinds(op, cost), (Basis.MEASURED, cost.basis), strict=False):
             if kin := self._kin.get(kind):
-                is_near = min(abs(size - other) for other, _ in kin) <= math.log(_REACH)
+                is_near = min(math.dist(place, other) for other, _ in kin) <= math.log(_REACH)
                 # Without a rule, nothing says how its time grows with its size.
                 is_known = is_near and cost.basis != Basis.UNPRICED
-                return _scaled(cost, _ratio_at(size, kin), basis if is_known else cost.basis)
+                return _scaled(cost, _ratio_at(place, kin), basis if is_known else cost.basis)
         return cost
 
 
@@ -101,9 +105,16 @@ def _kinds(op: Op, cost: Cost) -> list[Hashable]:
     return [(op.name, types)] + [cost.category] * (cost.basis != Basis.UNPRICED)
 
 
-def _ratio_at(size: float, kin: Sequence[tuple[float, float]]) -> float:
+def _place(cost: Cost) -> _Place:
+    """Calls whose places are near are slowed by the same things."""
+    math_s = sum(phase.math_s for phase in cost.phases)
+    busy_s = math_s + sum(phase.memory_s for phase in cost.phases)
+    return math.log(cost.seconds), math.log(_UNLIKE) * (math_s / busy_s if busy_s else 0)
+
+
+def _ratio_at(place: _Place, kin: Sequence[tuple[_Place, float]]) -> float:
     """A mean in logs, in which a call at twice or half the size counts about a tenth as much."""
-    weights = [1 / (1 + (size - other) ** 2 / 0.2) ** 2 for other, _ in kin]
+    weights = [1 / (1 + math.dist(place, other) ** 2 / 0.6) ** 4 for other, _ in kin]
     total = sum(weight * ratio for weight, (_, ratio) in zip(weights, kin, strict=True))
     return math.exp(total / sum(weights))
 

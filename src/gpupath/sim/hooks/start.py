@@ -42,7 +42,7 @@ def start() -> None:
 def _observe(settings: dict[str, Any]) -> None:
     import torch
 
-    from . import asides, compiled, extensions, loader, steering, steps, tags
+    from . import asides, compiled, extensions, loader, python_calls, steering, steps, tags
 
     observer = ctypes.CDLL(settings["observer"])
     observer.gpupath_observer_start()
@@ -66,6 +66,7 @@ def _observe(settings: dict[str, Any]) -> None:
     steps.install(finish, loading.begin_step)
     tags.install()
     asides.install()
+    python_calls.install()
     extensions.install(observer)
     make_up = observer.gpupath_observer_make_up
     describe = observer.gpupath_observer_describe_kernels

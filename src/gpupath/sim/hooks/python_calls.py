@@ -1,0 +1,75 @@
+"""Has the virtual GPU count Python's calls, and says which are no part of a step."""
+
+import ctypes
+import enum
+import gc
+import os
+import sys
+
+from . import link
+
+# How to get a frame's code. Python 3.11 has no function for it, so the driver knows its layout.
+_CODE_OF_FRAME = {
+    (3, 10): "PyFrame_GetCode",
+    (3, 11): None,
+}.get(sys.version_info[:2], "PyUnstable_InterpreterFrame_GetCode")
+
+
+class _Role(enum.IntEnum):
+    """As in native/vgpu/driver/python_calls.cpp."""
+
+    COUNTED = 0
+    AS_ITS_CALLER = 1
+    UNCOUNTED = 2  # What it calls goes by its own role.
+    SET_ASIDE = 3  # With all that it calls, operators too.
+
+
+# How much these run depends on caches, on other threads, on the disk or on addresses.
+_SET_ASIDE = (
+    "importlib._bootstrap>:_find_and_load",
+    "/torch/_dynamo/convert_frame.py:",
+    "/torch/_dynamo/backends/common.py:_wrapped_bw_compiler",
+    "/torch/_inductor/compile_fx.py:compile_fx",
+    "/torch/_inductor/runtime/triton_heuristics.py:precompile",
+    "/triton/compiler/",
+    "/triton/runtime/build.py:",
+    "/torch/utils/data/dataloader.py:",
+    "/torch/serialization.py:",
+    ":__eq__",  # A hash table asks as often as addresses happen to collide.
+)
+_STANDARD_SET_ASIDE = ("logging/", "warnings.py", "_py_warnings.py", "tempfile.py", "subprocess.py")
+# These wait for real things, but may also be what runs the script's own code.
+_STANDARD_UNCOUNTED = (
+    *("asyncio/", "concurrent/", "multiprocessing/"),
+    *("queue.py", "selectors.py", "socket.py", "threading.py"),
+)
+
+
+def _rules() -> list[tuple[str, _Role]]:
+    standard = enum.__file__.removesuffix("enum.py")
+    return [
+        *((part, _Role.SET_ASIDE) for part in _SET_ASIDE),
+        (__file__.removesuffix("python_calls.py"), _Role.UNCOUNTED),
+        # Packages are often installed inside the standard library's folder.
+        ("/site-packages/", _Role.COUNTED),
+        *((standard + part, _Role.SET_ASIDE) for part in _STANDARD_SET_ASIDE),
+        *((standard + part, _Role.UNCOUNTED) for part in _STANDARD_UNCOUNTED),
+        (standard, _Role.AS_ITS_CALLER),
+        ("<frozen ", _Role.AS_ITS_CALLER),
+    ]
+
+
+def install() -> None:
+    """Call it before torch.compile first runs, which then chains its evaluator to ours."""
+    library = ctypes.PyDLL(None)  # Its calls keep Python's lock.
+    needed = ("_PyInterpreterState_SetEvalFrameFunc", _CODE_OF_FRAME)
+    if not all(hasattr(library, name) for name in filter(None, needed)):
+        link.notice("This Python's calls cannot be counted, so host time reads too low.")
+        return
+    for part, role in _rules():
+        library.gpupath_add_python_rule(os.fsencode(part), role)
+    library.gpupath_count_python_calls(_CODE_OF_FRAME and library[_CODE_OF_FRAME])
+    note_collection = library.gpupath_note_collection
+    note_collection.argtypes = [ctypes.py_object, ctypes.py_object]
+    note_collection.restype = None
+    gc.callbacks.append(note_collection)
