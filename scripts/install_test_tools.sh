@@ -1,11 +1,13 @@
 #!/bin/sh
-# Installs what the tests need and pip does not bring: doctest, and a browser for the HTML report.
+# Installs what the tests need and pip does not bring: doctest, a browser for the HTML report, and
+# iproute2 for labs/fabric.sh.
 set -eu
 
 missing=""
 echo '#include <doctest/doctest.h>' | c++ -E -x c++ - >/dev/null 2>&1 || missing="doctest-dev"
 { command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null ||
   missing="$missing chromium"
+PATH=$PATH:/usr/sbin:/sbin command -v tc >/dev/null || missing="$missing iproute2"
 [ -n "$missing" ] || exit 0
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

@@ -1,0 +1,60 @@
+"""Python stacks, by py-spy."""
+
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from . import proc
+from .answers import note, send
+
+_TRIES = 3  # A process that runs may change its frames while they are read.
+_DUMP_S = 10.0
+
+
+def sample_stacks(pid: int, who: str, home_folder: str, interval_s: float) -> None:
+    spy = shutil.which("py-spy", path=os.pathsep.join(_folders(pid, home_folder)))
+    if spy is None:
+        note("no stacks: py-spy was not found; run `pip install py-spy` in the job's environment")
+        return
+    if _sample(spy, pid, who, 0):
+        time.sleep(interval_s)
+        _sample(spy, pid, who, 1)
+
+
+def _folders(pid: int, home_folder: str) -> "list[str]":
+    """A remote shell's PATH seldom has the environment that py-spy was installed in."""
+    folders = [*os.environ.get("PATH", os.defpath).split(os.pathsep), home_folder]
+    if proc.owner(pid) == os.geteuid():  # Root must not run a program of a user's choosing.
+        folders.append(str(Path(proc.read(pid, "cmdline").split("\0")[0]).parent))
+        folders += proc.environment(pid).get("PATH", "").split(os.pathsep)
+    return [folder for folder in folders if folder.startswith("/")]
+
+
+def _sample(spy: str, pid: int, who: str, sample: int) -> bool:
+    for _ in range(_TRIES):
+        try:
+            # --nonblocking only reads memory. It never pauses the rank, nor wakes a stopped one.
+            done = subprocess.run(
+                [spy, "dump", "--json", "--nonblocking", "--pid", str(pid)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                timeout=_DUMP_S,
+            )
+        except subprocess.TimeoutExpired:
+            note(f"no stack of {who}: waited {_DUMP_S:.0f} s for py-spy")
+            return False
+        if done.returncode == 0:
+            send("Stack", pid=pid, sample=sample, text=done.stdout.decode(errors="replace"))
+            return True
+    error = done.stderr.decode(errors="replace").strip()
+    if "permission denied" in error.lower() or "not permitted" in error.lower():
+        note(
+            "no stacks: py-spy was refused the right to ptrace; take the snapshot as root, set "
+            "kernel.yama.ptrace_scope to 0, or give the container the capability SYS_PTRACE"
+        )
+    else:
+        note(f"no stack of {who}: py-spy says {''.join(error.splitlines()[:1])!r}")
+    return False
