@@ -61,7 +61,6 @@ def test_words_may_be_spelt_as_people_do(tmp_path):
         ('"dgx-h100"', '"dgx"', ":4: hosts.like: unknown preset 'dgx'; name one of dgx-a100"),
         ('"l40s"', '"l41"', ":8: hosts.gpu: unknown GPU 'l41'"),
         ("gpus = 4\n", "", ":7: hosts.gpus: missing"),
-        ("nics = 2", "nics = 3", ":10: hosts.nics: .* a divisor or a multiple of 4"),
         ("nic_gbps = 100", "", ":10: hosts.nics: NICs need a rate"),
         ("nic_gbps = 100", "nic_gbs = 100", ":11: hosts.nic_gbs: .* did you mean nic_gbps"),
         ("nic_gbps = 100", "nic_gbps = nan", ":11: hosts.nic_gbps: should be"),
@@ -84,7 +83,7 @@ def test_a_broken_file_names_its_line_and_key(tmp_path, old, new, message):
         (b"", "version: missing"),
         (b"version = 1\n[hosts]\ngpus = 8\n", r":2: hosts: .*\[\[hosts\]\]"),
         (GOOD.encode("utf-16"), "save it as UTF-8"),
-        (b"#" * (2 << 20), "is over 1.00 MiB"),
+        (b"#" * (9 << 20), "is over 8.00 MiB"),
     ],
     ids=["empty", "single brackets", "utf-16", "huge"],
 )

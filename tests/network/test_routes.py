@@ -58,7 +58,7 @@ def test_gpus_share_few_nics_and_stripe_over_many():
 def test_missing_routes_are_named():
     with pytest.raises(InputError, match=r"no route from rank 3 to rank 12.*rail-only"):
         route(router_of(2, {"kind": "rail-only"}), 3, 12)
-    with pytest.raises(InputError, match="host 0: it has no NIC"):
+    with pytest.raises(InputError, match="host0: it has no NIC"):
         route(router_of(2, {}, nics=0), 0, 8)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpupath.cluster.arrays import Floats, Ints, totals
+from gpupath.cluster.cabled import Cabled
 from gpupath.cluster.spec import FabricSpec
 from gpupath.errors import InputError
 
@@ -124,7 +125,7 @@ class Torus:
         return switch + moved * math.prod(self.shape[:dimension])
 
 
-Fabric = Clos | Torus
+Fabric = Clos | Torus | Cabled
 
 
 def build_fabric(spec: FabricSpec, nics: Nics, *, hosts: int) -> Fabric:

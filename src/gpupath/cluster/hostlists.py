@@ -75,6 +75,35 @@ def natural_order(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split("([0-9]+)", name)]
 
 
+class HostIndex:
+    """Finds a host as another tool spells it: in any letter case, with or without its domain."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact: dict[str, int] = {}
+        self._by_label: dict[str, list[tuple[str, int]]] = {}
+        for number, name in enumerate(names):
+            self._exact[name] = number
+            self._by_label.setdefault(_first_label(name), []).append((name.lower(), number))
+
+    def find(self, name: str) -> int | None:
+        """Its place among the names; None if no name fits, or several do."""
+        if name in self._exact:
+            return self._exact[name]
+        wanted = name.lower()
+        near = self._by_label.get(_first_label(name), [])
+        fits = [number for known, number in near if known == wanted] or [
+            number
+            for known, number in near
+            if known.startswith(f"{wanted}.") or wanted.startswith(f"{known}.")
+        ]
+        return fits[0] if len(fits) == 1 else None
+
+
+def _first_label(name: str) -> str:
+    label = name.lower().partition(".")[0]
+    return name.lower() if label.isdigit() else label  # An address has no short form.
+
+
 def _around_last_number(name: str) -> tuple[str, str] | None:
     match = _LAST_NUMBER.fullmatch(name)
     return (match[1], match[3]) if match else None

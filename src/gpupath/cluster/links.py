@@ -69,15 +69,16 @@ class Links:
 
     def _ends(self, kind: LinkKind, cable: int) -> tuple[str, str]:
         hosts, nics, fabric = self._cluster.hosts, self._cluster.nics, self._cluster.fabric
+        name = self._cluster.host_name
         if kind == LinkKind.FABRIC:
             return fabric.cable_ends(cable)
         if kind == LinkKind.NIC:
             leaf = fabric.leaf_name(int(fabric.leaf_of_nic[cable]))
-            return f"host{nics.host[cable]}.nic{nics.rail[cable]}", leaf
+            return f"{name(int(nics.host[cable]))}.nic{nics.rail[cable]}", leaf
         if kind == LinkKind.SOCKET:
-            return f"host{cable}.cpu0", f"host{cable}.cpu1"
-        host = np.searchsorted(hosts.first_gpu, cable, side="right") - 1
-        gpu = f"host{host}.gpu{cable - hosts.first_gpu[host]}"
+            return f"{name(cable)}.cpu0", f"{name(cable)}.cpu1"
+        host = int(np.searchsorted(hosts.first_gpu, cable, side="right")) - 1
+        gpu = f"{name(host)}.gpu{cable - hosts.first_gpu[host]}"
         if kind == LinkKind.NVLINK:
-            return gpu, f"host{hosts.domain[host]}.nvlink"
-        return gpu, f"host{host}"
+            return gpu, f"{name(int(hosts.domain[host]))}.nvlink"
+        return gpu, name(host)

@@ -84,6 +84,8 @@ def _host_kind(spec: ClusterSpec, host: HostSpec) -> HostKind:
     gpu = _find_gpu(spec, host.gpu)
     if host.power_limit_w is not None:
         gpu = dataclasses.replace(gpu, power_limit_w=host.power_limit_w)
+    if host.pcie_generation is not None:
+        gpu = dataclasses.replace(gpu, pcie_generation=host.pcie_generation)
     return HostKind(host, gpu, host.count)
 
 
@@ -96,9 +98,10 @@ def _place(spec: ClusterSpec, gpus: int | None) -> Cluster:
         raise InputError(f"--gpus {gpus}: give 1 or more")
     if gpus > held:
         if not spec.grows:
+            more_room = "hosts" if spec.switches else "hosts or `grows = true`"
             raise InputError(
                 f"--gpus {gpus}: {spec.name} has room for {held} ranks; ask for fewer, "
-                "or add hosts or `grows = true` to its file"
+                f"or add {more_room} to its file"
             )
         last = kinds[-1]
         more = -(-(gpus - held) // last.ranks)

@@ -1,14 +1,18 @@
 """A cluster's hosts, and where a job's ranks sit on them."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpupath.cluster.arrays import Ints, starts, unroll
+from gpupath.cluster.cabled import Cabled
 from gpupath.cluster.fabric import Fabric, Nics, build_fabric
 from gpupath.cluster.gpus import Gpu
+from gpupath.cluster.hostlists import HostIndex
 from gpupath.cluster.spec import ClusterSpec, HostSpec
+from gpupath.cluster.wiring import wire
 
 _PCIE3_X16_BYTES_PER_S = 15.75e9
 # What packet headers and flow control leave of a PCIe or C2C link for a large copy.
@@ -91,6 +95,11 @@ class Cluster:
         ranks = np.array([kind.ranks for kind in kinds])[kind]
         domain_hosts = np.array([kind.domain_hosts for kind in kinds])[kind]
         domain = np.arange(len(kind)) - place % domain_hosts
+        wiring = wire(spec)
+        self._named = wiring.host_names
+        for members in wiring.domains:
+            joined = [host for host in members if kinds[kind[host]].nvlink_bytes_per_s]
+            domain[joined] = min(joined, default=0)
         first_rank = np.minimum(starts(ranks), world_size)
         self.hosts = Hosts(kind, domain, starts(gpus), starts(nics), first_rank)
 
@@ -100,7 +109,11 @@ class Cluster:
         nic_host, nic_rail = unroll(nics)
         nic_rate = np.array([float(kind.nic_bytes_per_s) for kind in kinds])[kind[nic_host]]
         self.nics = Nics(nic_host, nic_rail, nic_rate)
-        self.fabric: Fabric = build_fabric(spec.fabric, self.nics, hosts=len(kind))
+        self.fabric: Fabric = (
+            Cabled(spec, wiring)
+            if spec.switches
+            else build_fabric(spec.fabric, self.nics, hosts=len(kind))
+        )
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -110,6 +123,17 @@ class Cluster:
     @property
     def used_kinds(self) -> tuple[HostKind, ...]:
         return self.kinds[: self.ranks.kind[-1] + 1]
+
+    def host_name(self, host: int) -> str:
+        return self._named.get(host) or f"host{host}"
+
+    def find_host(self, name: str) -> int | None:
+        """The number of the host of this name, in any letter case, with or without its domain."""
+        return self._host_index.find(name)
+
+    @functools.cached_property
+    def _host_index(self) -> HostIndex:
+        return HostIndex(map(self.host_name, range(len(self.hosts.kind))))
 
     def kind_of(self, rank: int) -> HostKind:
         return self.kinds[int(self.ranks.kind[rank])]

@@ -14,20 +14,30 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gpupath.cluster.gpus import known_gpus
-from gpupath.cluster.spec import ClusterSpec, Conflict, FabricSpec, GpuSheet, HostSpec, Table
+from gpupath.cluster.spec import (
+    BadKey,
+    CableSpec,
+    ClusterSpec,
+    Conflict,
+    FabricSpec,
+    GpuSheet,
+    HostSpec,
+    KeyPath,
+    SwitchSpec,
+    Table,
+)
+from gpupath.cluster.wiring import names_at, wire
 from gpupath.errors import InputError
 from gpupath.units import MIB, format_bytes
 
-MAX_FILE_BYTES = MIB
+MAX_FILE_BYTES = 8 * MIB
 
-KeyPath = tuple[str | int, ...]
-_TABLES: dict[str | int, type[Table]] = {"hosts": HostSpec, "fabric": FabricSpec, "gpus": GpuSheet}
-
-
-class _BadKey(Exception):
-    def __init__(self, path: KeyPath, problem: str) -> None:
-        self.path = path
-        self.problem = problem
+_TABLES: dict[str | int, type[Table]] = {
+    "hosts": HostSpec,
+    "fabric": FabricSpec,
+    "gpus": GpuSheet,
+    "switches": SwitchSpec,
+}
 
 
 @functools.cache
@@ -69,24 +79,26 @@ def check_spec(document: Mapping[str, Any], place_of: Callable[[KeyPath], str]) 
         spec = _validate(document)
         _check_gpus(spec)
         _check_torus(spec)
-    except _BadKey as bad:
+        wire(spec)
+    except BadKey as bad:
         key = ".".join(part for part in bad.path if isinstance(part, str))
+        key = key if key.isprintable() else repr(key)
         raise InputError(f"{place_of(bad.path)}: {key}: {bad.problem}") from None
     return spec
 
 
 def _validate(document: Mapping[str, Any]) -> ClusterSpec:
     if "version" not in document:
-        raise _BadKey(("version",), "missing; begin the file with version = 1")
+        raise BadKey(("version",), "missing; begin the file with version = 1")
     if document["version"] != 1:
-        raise _BadKey(
+        raise BadKey(
             ("version",),
             f"this gpupath reads version 1, not {document['version']!r}; "
             "write version = 1, or upgrade gpupath",
         )
     hosts = document.get("hosts")
     if not isinstance(hosts, list):
-        raise _BadKey(("hosts",), "describe each kind of host under a line [[hosts]]")
+        raise BadKey(("hosts",), "describe each kind of host under a line [[hosts]]")
     try:
         return ClusterSpec.model_validate(
             {**document, "hosts": [_fill_in(index, host) for index, host in enumerate(hosts)]}
@@ -98,36 +110,41 @@ def _validate(document: Mapping[str, Any]) -> ClusterSpec:
 
 
 def _fill_in(index: int, host: object) -> object:
-    """Give a host that is `like` a preset's the keys that it leaves out."""
-    if not isinstance(host, dict) or "like" not in host:
+    """Count named hosts, and give one that is `like` a preset's the keys that it leaves out."""
+    if not isinstance(host, dict):
         return host
     own = dict(host)
+    if isinstance(own.get("names"), str) and "count" not in own:
+        own["count"] = len(names_at(("hosts", index, "names"), own["names"])) or 1
+    if "like" not in own:
+        return own
     like = str(own.pop("like")).lower()
     if like not in presets():
-        raise _BadKey(
+        raise BadKey(
             ("hosts", index, "like"), f"unknown preset {like!r}; name one of {', '.join(presets())}"
         )
     return presets()[like].hosts[0].model_dump() | own
 
 
-def _explain(error: ErrorDetails) -> _BadKey:
+def _explain(error: ErrorDetails) -> BadKey:
     path = error["loc"]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, Conflict):
-        return _BadKey((*path, cause.key), str(cause))
+        return BadKey((*path, cause.key), str(cause))
     if error["type"] == "missing":
-        return _BadKey(path, "missing from this table; add it")
+        return BadKey(path, "missing from this table; add it")
     if error["type"] == "extra_forbidden":
-        keys = list((_TABLES[path[0]] if len(path) > 1 else ClusterSpec).model_fields)
+        table = _TABLES[path[0]] if len(path) > 1 else ClusterSpec
+        keys = list((CableSpec if path[2:3] == ("cables",) and path[3:] else table).model_fields)
         keys += ["like"] if path[0] == "hosts" else []
         close = difflib.get_close_matches(str(path[-1]).lower(), keys, n=1)
         mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(keys)}"
-        return _BadKey(path, f"unknown key; {mend}")
+        return BadKey(path, f"unknown key; {mend}")
     expected = {
         "model_type": "should be a table",
         "string_pattern_mismatch": "should be a plain name on one line",
     }.get(error["type"], error["msg"].removeprefix("Input "))
-    return _BadKey(path, f"{expected}, not {error['input']!r}")
+    return BadKey(path, f"{expected}, not {error['input']!r}")
 
 
 def _check_gpus(spec: ClusterSpec) -> None:
@@ -136,13 +153,13 @@ def _check_gpus(spec: ClusterSpec) -> None:
     for index, host in enumerate(spec.hosts):
         most_w = power_w.get(host.gpu.lower())
         if most_w is None:
-            raise _BadKey(
+            raise BadKey(
                 ("hosts", index, "gpu"),
                 f"unknown GPU {host.gpu!r}; name one of {', '.join(power_w)}, "
                 "or define it in a table [gpus.NAME]",
             )
         if host.power_limit_w is not None and host.power_limit_w > most_w:
-            raise _BadKey(
+            raise BadKey(
                 ("hosts", index, "power_limit_w"),
                 f"{host.gpu} draws at most {most_w:g} W; lower it",
             )
@@ -152,10 +169,10 @@ def _check_torus(spec: ClusterSpec) -> None:
     if spec.fabric.shape is None:
         return
     if spec.grows:
-        raise _BadKey(("grows",), "a torus has a fixed shape; remove this")
+        raise BadKey(("grows",), "a torus has a fixed shape; remove this")
     places, hosts = math.prod(spec.fabric.shape), sum(host.count for host in spec.hosts)
     if hosts > places:
-        raise _BadKey(("fabric", "shape"), f"it holds {places} hosts, not {hosts}; enlarge it")
+        raise BadKey(("fabric", "shape"), f"it holds {places} hosts, not {hosts}; enlarge it")
 
 
 def _line_of(text: str, path: KeyPath) -> int:

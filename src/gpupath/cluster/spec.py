@@ -8,6 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 MAX_GPUS = 131_072
 MAX_NVLINK_DOMAIN_GPUS = 576
 MAX_TORUS_HOSTS = 1024
+MAX_SWITCHES = 8192
+
+KeyPath = tuple[str | int, ...]
 
 
 def _plain_word(word: object) -> object:
@@ -18,7 +21,7 @@ def _plain_word(word: object) -> object:
 _WORD = BeforeValidator(_plain_word)
 
 Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpxo", "tcpx", "tcp"]
-FabricKind = Literal["rail-optimised", "rail-only", "leaf-spine", "torus"]
+FabricKind = Literal["rail-optimised", "rail-only", "leaf-spine", "torus", "cabled"]
 Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
 PerHost = Annotated[int, Field(ge=1, le=64)]
 Positive = Annotated[float, Field(ge=1e-3, le=1e6)]
@@ -31,6 +34,14 @@ class Conflict(ValueError):
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
         self.key = key
+
+
+class BadKey(Exception):
+    """A fault in a spec, and the key at which it lies."""
+
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        self.path = path
+        self.problem = problem
 
 
 class Table(BaseModel):
@@ -62,18 +73,21 @@ class HostSpec(Table):
     """`count` hosts that are alike."""
 
     count: Count = 1
+    names: str | None = None
     gpu: str
     gpus: PerHost
     used_gpus: PerHost | None = None
     power_limit_w: Positive | None = None
     nvlink: Annotated[Literal["switch", "mesh", "none"], _WORD] = "switch"
     nvlink_hosts: Count = 1
+    pcie_generation: Annotated[int, Field(ge=1, le=7)] | None = None
     c2c_gb_per_s: Positive | None = None
     cpu: Annotated[Literal["intel", "amd", "arm"], _WORD] = "intel"
     cpu_speed: Annotated[float, Field(ge=0.01, le=100)] = 1
     sockets: Annotated[int, Field(ge=1, le=2)] = 2
     socket_gb_per_s: Positive = 22
     nics: Annotated[int, Field(ge=0, le=64)]
+    spare_nics: Annotated[int, Field(ge=0, le=256)] | None = None
     nic_gbps: Positive | None = None
     nic_attach: Annotated[Literal["pcie-switch", "cpu"], _WORD] = "pcie-switch"
     network: Annotated[Network, _WORD] = "infiniband"
@@ -84,10 +98,6 @@ class HostSpec(Table):
             raise Conflict("used_gpus", f"these hosts have only {self.gpus} GPUs")
         if self.nics and self.nic_gbps is None:
             raise Conflict("nics", "NICs need a rate; add one, such as nic_gbps = 400")
-        if self.nics and self.gpus % self.nics and self.nics % self.gpus:
-            raise Conflict(
-                "nics", f"NICs are shared evenly; give a divisor or a multiple of {self.gpus}"
-            )
         if self.nvlink_hosts > 1 and self.nvlink != "switch":
             raise Conflict("nvlink_hosts", 'NVLink between hosts needs nvlink = "switch"')
         if self.nvlink_hosts * self.gpus > MAX_NVLINK_DOMAIN_GPUS:
@@ -114,6 +124,7 @@ class FabricSpec(Table):
         if math.prod(self.shape or ()) > MAX_TORUS_HOSTS:
             raise Conflict("shape", f"a torus holds at most {MAX_TORUS_HOSTS:,} hosts; shrink it")
         unused = {
+            "cabled": ("hosts_per_leaf", "spines", "shape"),
             "torus": ("hosts_per_leaf", "spines", "routing"),
             "rail-only": ("hosts_per_leaf", "spines", "routing", "oversubscription", "shape"),
         }.get(self.kind, ("shape",))
@@ -123,6 +134,26 @@ class FabricSpec(Table):
         return self
 
 
+class CableSpec(Table):
+    """`count` cables to each switch of the host list `to`."""
+
+    to: str
+    count: Annotated[int, Field(ge=1, le=4096)] = 1
+    gbps: Positive
+
+
+class SwitchSpec(Table):
+    """One switch of a cabled fabric. Every text but its name is a host list."""
+
+    name: str
+    assumed: bool = False
+    hosts: str = ""
+    nics: dict[str, str] = {}
+    spare_nics: Annotated[int, Field(ge=0, le=MAX_GPUS)] = 0
+    uplinks: str = ""
+    cables: list[CableSpec] = []
+
+
 class ClusterSpec(Table):
     version: Literal[1]
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]+$")]
@@ -130,4 +161,6 @@ class ClusterSpec(Table):
     grows: bool = False
     hosts: Annotated[list[HostSpec], Field(min_length=1)]
     fabric: FabricSpec = FabricSpec()
+    switches: Annotated[list[SwitchSpec], Field(max_length=MAX_SWITCHES)] | None = None
+    nvlink_domains: dict[str, str] | None = None
     gpus: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], GpuSheet] = {}

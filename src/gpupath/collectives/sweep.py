@@ -101,12 +101,13 @@ def unmeasured_parts(cluster: Cluster) -> tuple[str, ...]:
     """Warnings about hardware of the job on which no constant was fitted."""
     warnings = []
     several_nodes = cluster.ranks.domain[0] != cluster.ranks.domain[-1]
+    racks = (cluster.ranks.domain != cluster.ranks.host).any()
     for kind in cluster.used_kinds:
         if kind.gpu.from_data_sheet:
             warnings.append(f"{kind.gpu.name} is known only from its data sheet")
         if kind.ranks > 1 and not kind.nvlink_bytes_per_s:
             warnings.append("no measurement stands behind collectives over PCIe")
-        if several_nodes and kind.domain_hosts > 1:
+        if several_nodes and racks:
             warnings.append(
                 "collectives between NVLink racks are weakly known: "
                 "the model misses the one published sweep by more than half"

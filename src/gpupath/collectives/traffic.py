@@ -149,6 +149,6 @@ def _hops(router: Router, layout: Layout, legs: _Legs, connections: int) -> Hops
     edge, copy = unroll(np.full(len(legs.across.src), copies))
     src, dst = everywhere(legs.across.src[edge]), everywhere(legs.across.dst[edge])
     connection = np.tile(legs.across.channel[edge] * copies + copy, groups)
-    across = router.across(src, dst, ecmp_hash(src, dst, connection))
+    across = router.across(src, dst, ecmp_hash(src, dst, connection), many=legs.pooled)
     across = charge(across, legs.across.size_bytes[edge] / copies)
     return Hops.join([*parts, router.spread(across) if legs.pooled else across])

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpupath.cluster import Cluster
 from gpupath.cluster.arrays import Floats, Ints, starts, sum_by, unroll
+from gpupath.cluster.cabled import Cabled
 from gpupath.cluster.links import LinkKind, Links
 from gpupath.errors import InputError
 from gpupath.network.flows import Paths
@@ -105,8 +106,11 @@ class Router:
             ]
         )
 
-    def across(self, src: Ints, dst: Ints, choice: Ints) -> Hops:
-        """Between the leaves of two GPUs, by the equal-cost path that `choice` picks."""
+    def across(self, src: Ints, dst: Ints, choice: Ints, *, many: bool = False) -> Hops:
+        """Between the leaves of two GPUs, by the equal-cost path that `choice` picks.
+
+        With `many`, a pair stands for very many flows, and the caller goes on to `spread` them.
+        """
         self._require_nics(np.concatenate([src, dst]))
         fabric = self.cluster.fabric
         row, lane = unroll(np.full(len(src), self._lanes))
@@ -115,6 +119,13 @@ class Router:
             for end in (src, dst)
         )
         cut = row[~fabric.joins(src_leaf, dst_leaf)]
+        if len(cut) and isinstance(fabric, Cabled):
+            one, other = (self._host_name(end[cut[0]]) for end in (src, dst))
+            raise InputError(
+                f"{self.cluster.name} has no route from rank {src[cut[0]]} on {one} to rank "
+                f"{dst[cut[0]]} on {other}: no cables join the switches of their NICs; "
+                "add some, or keep the job on one part of the fabric"
+            )
         if len(cut):
             raise InputError(
                 f"{self.cluster.name} has no route from rank {src[cut[0]]} to rank {dst[cut[0]]}: "
@@ -122,12 +133,18 @@ class Router:
                 "relays between rails (PXN); keep the group on one rail, leave PXN on, "
                 'or use kind = "rail-optimised"'
             )
-        which, link = fabric.hops(src_leaf, dst_leaf, (choice[row] + lane) % fabric.choices)
-        link = link + self.links.first(LinkKind.FABRIC)
-        return Hops(row[which], link, np.full(len(link), 1 / self._lanes))
+        choice = (choice[row] + lane) % fabric.choices
+        if isinstance(fabric, Cabled):
+            which, link, share = fabric.shares(src_leaf, dst_leaf, None if many else choice)
+        else:
+            which, link = fabric.hops(src_leaf, dst_leaf, choice)
+            share = np.ones(len(link))
+        return Hops(row[which], link + self.links.first(LinkKind.FABRIC), share / self._lanes)
 
     def spread(self, hops: Hops) -> Hops:
         """Share hops in the fabric evenly among the equal-cost paths, as very many flows do."""
+        if isinstance(self.cluster.fabric, Cabled):
+            return hops  # Its paths differ from pair to pair, so `across` has spread them.
         choices, first = self.cluster.fabric.choices, self.links.first(LinkKind.FABRIC)
         taken = (hops.link - first) // 2 % choices
         pooled = Hops(hops.row, hops.link - 2 * taken, hops.weight).merged()
@@ -151,10 +168,13 @@ class Router:
         ]
         return Hops.join(parts).paths(len(pair))
 
+    def _host_name(self, rank: int) -> str:
+        return self.cluster.host_name(self.cluster.host_of(rank))
+
     def _require_nics(self, ranks: Ints) -> None:
         lacking = ranks[self._nics[ranks] == 0]
         if len(lacking):
             raise InputError(
-                f"{self.cluster.name} has no route out of host {self.cluster.host_of(lacking[0])}: "
+                f"{self.cluster.name} has no route out of {self._host_name(lacking[0])}: "
                 "it has no NIC; set nics and nic_gbps for it"
             )
