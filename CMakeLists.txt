@@ -16,5 +16,6 @@ endif()
 
 add_subdirectory(native/flow)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(native/nccl)
   add_subdirectory(native/vgpu)
 endif()

@@ -23,7 +23,7 @@ test: lint native-test
 
 test-full: test frameworks
 	pytest -m full
-	for name in accuracy collective_model flow_engine sim_scale sim_speed torchtitan_rows; do \
+	for name in accuracy collective_model flow_engine record_cost sim_scale sim_speed torchtitan_rows; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
 gpu-test: build

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gpupath.cli import calibrate, cluster, collective, replay, sim
+from gpupath.cli import calibrate, cluster, collective, record, replay, sim
 from gpupath.errors import InputError
 
 EXIT_BAD_INPUT = 2
@@ -20,6 +20,7 @@ app.command(context_settings=sim.SETTINGS)(sim.sim)
 app.command()(replay.replay)
 app.command()(collective.collective)
 app.command()(calibrate.calibrate)
+app.command(context_settings=record.SETTINGS)(record.record)
 app.add_typer(cluster.app, name="cluster")
 
 

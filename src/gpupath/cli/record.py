@@ -1,0 +1,29 @@
+"""`gpupath record`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+# The command's own flags follow it.
+SETTINGS = {"allow_interspersed_args": False}
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The job's status matters more than a closed terminal.
+        print(f"gpupath: {text}", file=sys.stderr, flush=True)
+
+
+def record(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Where the logs go. Nodes may share it."),
+    ] = None,
+) -> None:
+    """Run a job so that it leaves what `gpupath trace` needs: operations, durations and dumps."""
+    from gpupath.record import run
+
+    raise typer.Exit(run.record(command, output, _say))

@@ -1,0 +1,1 @@
+"""Runs a real job so that it leaves what `trace` needs."""
