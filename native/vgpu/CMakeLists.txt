@@ -22,7 +22,7 @@ add_vgpu_library(vgpu_runtime libgpupath_runtime.so ${runtime_sources})
 target_link_libraries(vgpu_driver PRIVATE ${CMAKE_DL_LIBS})
 target_link_libraries(vgpu_nvml PRIVATE vgpu_driver)
 target_link_libraries(vgpu_link_name PRIVATE vgpu_driver)
-target_link_libraries(vgpu_runtime PRIVATE vgpu_driver)
+target_link_libraries(vgpu_runtime PRIVATE vgpu_driver ${CMAKE_DL_LIBS})
 
 # The observer links to the user's PyTorch, so it ships as source.
 install(DIRECTORY observer DESTINATION gpupath/vgpu/source)

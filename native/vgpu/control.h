@@ -42,6 +42,10 @@ void gpupath_emit(const char* event);
 const char* gpupath_ask(const char* event);
 // Queue the event [tag, stream, fields] on `stream`, or in the graph that it is capturing.
 void gpupath_submit(void* stream, const char* tag, const char* fields);
+// The same, and call `queued(data)` each time that the event is sent: now, or at each launch of the
+// graph. `release(data)` follows the last.
+void gpupath_submit_then(void* stream, const char* tag, const char* fields, void* data,
+                         void (*queued)(void*), void (*release)(void*));
 // Queue the kernels of an operator, described as engine/ops.py says.
 void gpupath_submit_operator(void* stream, const char* description, bool recomputed);
 // The next launch of this thread is this product.

@@ -2,6 +2,7 @@
 #include "../control.h"
 
 #include <algorithm>
+#include <memory>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -41,6 +42,16 @@ void report_once(const char* tag, const char* text) {
   recorder().flush();  // The caller may well abort.
 }
 
+void launch(void* stream, Command command) {
+  const auto lock = lock_driver();
+  const std::string_view kind = command.tag;
+  if (kind != "copy" && kind != "memset") start_driving_clock();
+  if (kind == "collective" || kind == "exchange") recorder().count(Work::kCollectives);
+  if (kind == "step") recorder().end_set_up();
+  recorder().count_launch();
+  submit(static_cast<Stream*>(stream), std::move(command));
+}
+
 }  // namespace
 
 void gpupath_attach(int socket) {
@@ -72,20 +83,20 @@ void gpupath_emit(const char* event) {
 }
 
 const char* gpupath_ask(const char* event) {
-  thread_local std::string answer;
+  thread_local auto& answer = *new std::string;  // Used at exit too.
   const auto lock = lock_driver();
   answer = recorder().ask(event);
   return answer.c_str();
 }
 
 void gpupath_submit(void* stream, const char* tag, const char* fields) {
-  const auto lock = lock_driver();
-  const std::string_view kind = tag;
-  if (kind != "copy" && kind != "memset") start_driving_clock();
-  if (kind == "collective" || kind == "exchange") recorder().count(Work::kCollectives);
-  if (kind == "step") recorder().end_set_up();
-  recorder().count_launch();
-  submit(static_cast<Stream*>(stream), {.tag = tag, .fields = fields});
+  launch(stream, {.tag = tag, .fields = fields});
+}
+
+void gpupath_submit_then(void* stream, const char* tag, const char* fields, void* data,
+                         void (*queued)(void*), void (*release)(void*)) {
+  const std::shared_ptr<void> kept(data, release);
+  launch(stream, {.tag = tag, .fields = fields, .queued = [kept, queued] { queued(kept.get()); }});
 }
 
 void gpupath_submit_operator(void* stream, const char* description, bool recomputed) {

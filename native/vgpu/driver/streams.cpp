@@ -103,6 +103,7 @@ void submit(Stream* handle, Command command) {
     recorder().emit(json::array(command.tag, stream.id));
   } else {
     recorder().emit(json::array(command.tag, stream.id, json::Raw{command.fields}));
+    if (command.queued) command.queued();
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@ struct Command {
   std::string fields = {};
   uint64_t marker = 0;
   int stream_id = 0;
+  std::function<void()> queued = {};  // If set, it is called once the event is sent.
 };
 
 // Both a captured graph and its executable form.

@@ -7,6 +7,7 @@
 
 #include "../json.h"
 #include "nccl.h"
+#include "nccl_profiler.h"
 
 namespace vgpu {
 namespace {
@@ -26,12 +27,12 @@ bool shares_kernel(const Call& a, const Call& b) {
   return is_point_to_point(a) ? is_point_to_point(b) : a.kind == b.kind && a.peer == b.peer;
 }
 
-void submit_collective(const Call& call, Kind kind, size_t bytes, int root, size_t calls,
+void submit_collective(std::span<const Call> calls, Kind kind, size_t bytes, int root, size_t count,
                        const std::string& more = "") {
-  const std::string fields =
-      json::fields(call.communicator->id, kNames[static_cast<int>(kind)], bytes, root, calls) +
-      more;
-  gpupath_submit(call.stream, "collective", fields.c_str());
+  const int communicator = calls.front().communicator->id;
+  submit_kernel(
+      calls, "collective",
+      json::fields(communicator, kNames[static_cast<int>(kind)], bytes, root, count) + more);
 }
 
 void submit_collectives(std::span<const Call> calls) {
@@ -39,7 +40,7 @@ void submit_collectives(std::span<const Call> calls) {
   size_t bytes = 0;
   for (const Call& call : calls) bytes += call.share_bytes();
   if (first.is_shared_out()) bytes *= first.communicator->size;
-  submit_collective(first, first.kind, bytes, first.peer, calls.size());
+  submit_collective(calls, first.kind, bytes, first.peer, calls.size());
 }
 
 void submit_all_to_all(std::span<const Call> calls) {
@@ -53,8 +54,7 @@ void submit_all_to_all(std::span<const Call> calls) {
     json::append_list(splits += ',', sent);
     json::append_list(splits += ',', received);
   }
-  submit_collective(calls.front(), Kind::kAllToAll, std::reduce(sent.begin(), sent.end()), 0, 1,
-                    splits);
+  submit_collective(calls, Kind::kAllToAll, std::reduce(sent.begin(), sent.end()), 0, 1, splits);
 }
 
 void submit_exchange(std::span<const Call> calls) {
@@ -65,8 +65,7 @@ void submit_exchange(std::span<const Call> calls) {
     parts += json::array(call.kind == Kind::kSend, call.peer, call.share_bytes());
     has_absent_peer |= !communicator.is_live(call.peer);
   });
-  gpupath_submit(calls.front().stream, "exchange",
-                 json::fields(communicator.id, json::Raw{parts}).c_str());
+  submit_kernel(calls, "exchange", json::fields(communicator.id, json::Raw{parts}));
   // The run may have to start again with that peer. Waiting for the engine to get this far keeps
   // the script from failing first, on values that never came.
   if (has_absent_peer && !std::exchange(communicator.has_met_absent_peer, true)) {
@@ -87,7 +86,7 @@ void submit_point_to_point(std::span<const Call> calls) {
   } else if (name.starts_with("c10d::gather") || name.starts_with("c10d::scatter")) {
     const bool gathers = name.starts_with("c10d::gather");
     const bool is_root = gathers == (first.kind == Kind::kReceive);
-    submit_collective(first, gathers ? Kind::kGather : Kind::kScatter,
+    submit_collective(calls, gathers ? Kind::kGather : Kind::kScatter,
                       first.share_bytes() * communicator.size,
                       is_root ? communicator.member : first.peer, 1);
   } else {

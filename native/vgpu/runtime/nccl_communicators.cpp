@@ -7,6 +7,7 @@
 
 #include "../json.h"
 #include "nccl.h"
+#include "nccl_profiler.h"
 
 namespace vgpu {
 
@@ -49,7 +50,9 @@ NcclStatus connect(Communicator** communicator) {
     gpupath_refuse("ncclCommInitRank, outside torch.distributed");
     return ncclInvalidUsage;
   }
+  const std::vector<int> ranks = announced_ranks;
   Communicator made = introduce_announced();
+  profile_communicator(made, ranks);
   DRIVER(cuCtxGetDevice)(&made.device);
   if (!gpupath_hold("nccl", made.held_bytes)) return ncclUnhandledCudaError;
   *communicator = new Communicator(std::move(made));

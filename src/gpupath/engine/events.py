@@ -234,6 +234,23 @@ class Clock(_Event, tag="clock"):
     pass
 
 
+# A rank with a profiler plugin also asks these.
+
+
+class Hosts(_Event, tag="hosts"):
+    """How many hosts does this communicator span?"""
+
+    communicator: int
+
+
+class LastTransfer(_Event, tag="transfer"):
+    """How does NCCL run the collective or exchange just queued, and which ones have ended?"""
+
+
+class Ending(_Event, tag="ending"):
+    """The process queues no more work, and waits to hear how its last transfers ended."""
+
+
 Command = Kernel | Copy | Memset | Collective | Exchange | PeerCopy | Record | Wait | StepEnd
 Sync = SyncStream | SyncEvent | SyncDevice
 MemoryRemark = Allocate | Free | Tag | Updating | Reserved | PeakAllocated | Held | OutOfMemory
@@ -241,4 +258,4 @@ Remark = MemoryRemark | Aside | Refused | Notice
 Event = (
     HostWork | CpuWork | Operator | Group | Communicator | Command | Sync | Offer | Fetch | Remark
 )
-Question = Query | Clock
+Question = Query | Clock | Hosts | LastTransfer | Ending

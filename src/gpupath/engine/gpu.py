@@ -51,6 +51,7 @@ class Part:
 class Communicate:
     parts: tuple[Part, ...]
     uses_sms: bool = True  # Or else a copy engine.
+    span_ns: list[int] = field(default_factory=list)  # Its start and end, once it has ended.
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +195,7 @@ class VirtualGpu:
         arrived_ns = self._agenda.now_ns
         parts_left = len(work.parts)
         # NCCL's kernel holds its SMs from now on, even while it waits for a late peer.
-        sms = max(self._alone(part).sms for part in work.parts) if work.uses_sms else 0
+        sms = max(self.alone(part).sms for part in work.parts) if work.uses_sms else 0
         self._hold_sms(sms)
 
         def done(part: Part, completion: Completion) -> None:
@@ -202,6 +203,7 @@ class VirtualGpu:
             self._log_transfer(stream, part, completion, arrived_ns)
             parts_left -= 1
             if not parts_left:
+                work.span_ns.extend((arrived_ns, self._agenda.now_ns))
                 self._hold_sms(-sms)
                 self._retire(stream)
                 self._run(stream)
@@ -210,7 +212,7 @@ class VirtualGpu:
             arrival = Arrival(self._rank, part.call, part.siblings, partial(done, part))
             self._fabric.arrive(part.meeting, arrival)
 
-    def _alone(self, part: Part) -> Transfer:
+    def alone(self, part: Part) -> Transfer:
         return self._fabric.transfer(part.call, part.meeting.group, part.siblings)
 
     def _log_transfer(

@@ -26,6 +26,7 @@ from gpupath.engine.history import History
 from gpupath.engine.host_costs import HostCosts
 from gpupath.engine.profile import Profile, kernel_costs
 from gpupath.engine.sends import Sends
+from gpupath.engine.watch import Watch
 from gpupath.timeline import HOST_STREAM, Activity, Operation
 
 # Assumed.
@@ -62,6 +63,7 @@ class Host:
         log = self.history.operations.append
         self.gpu = VirtualGpu(cohort.rank, gpu.sms, agenda, fabric, self._check_wait, log)
         self._cohort_of = cohort_of
+        self._cluster = cluster
         self._agenda = agenda
         self._fabric = fabric
         self._costs = kernel_costs(profiles, gpu, cluster.world_size)
@@ -77,6 +79,8 @@ class Host:
         self._peer_pairs = functools.cache(cohort.peer_pairs)
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
+        self._last_work: Work | None = None
+        self._watch = Watch()
         self._wait: tuple[Callable[[], bool], Callable[[], None]] | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             ev.HostWork: self._spend,
@@ -89,6 +93,9 @@ class Host:
             ev.Fetch: self._fetch,
             ev.Query: self._query,
             ev.Clock: lambda _: self.answer(self.clock_ns),
+            ev.Hosts: self._count_hosts,
+            ev.LastTransfer: self._describe_transfer,
+            ev.Ending: self._end,
         }
 
     @property
@@ -134,7 +141,7 @@ class Host:
                 self._communicators[number] = self._fabric.join(self.cohort.rank, ranks)
 
     def _issue(self, command: ev.Command) -> None:
-        work = self._work_for(command)
+        work = self._last_work = self._work_for(command)
         self._enqueue(command.stream, work)
         if isinstance(work, Compute):
             self.history.note_kernel(command.stream)
@@ -206,6 +213,22 @@ class Host:
         # All that happens up to the host's present must have happened.
         self._agenda.at(self.clock_ns + 1, self._check_wait)
         self._wait_until(lambda: self._agenda.now_ns > self.clock_ns, answer)
+
+    def _count_hosts(self, question: ev.Hosts) -> None:
+        group = self._communicators[question.communicator].group
+        self.answer(len(set(map(self._cluster.host_of, group))))
+
+    def _describe_transfer(self, _: ev.LastTransfer) -> None:
+        kernel = self._last_work
+        assert isinstance(kernel, Communicate)
+        self.answer(self._watch.add(kernel, self.gpu.alone(kernel.parts[0]), self.clock_ns))
+
+    def _end(self, _: ev.Ending) -> None:
+        self.has_ended = True
+        self._wait_until(
+            lambda: self._watch.has_all_ended, lambda: self.answer(self._watch.ended())
+        )
+        self._check_wait()
 
     def _route(self, payload: ev.Offer | ev.Fetch) -> Meeting:
         communicator = self._communicators[payload.communicator]

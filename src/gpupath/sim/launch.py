@@ -14,6 +14,8 @@ from gpupath.sim.rehearsal.outside import Rehearsal
 from gpupath.vgpu.environment import OBSERVER, prepend, virtual_gpu_environment
 from gpupath.vgpu.interpreter import Interpreter
 
+LOG_FOLDER_VARIABLE = "GPUPATH_RECORD_FOLDER"
+
 _DEFAULTS = {
     "OMP_NUM_THREADS": "1",
     "MASTER_PORT": "29500",
@@ -30,6 +32,8 @@ _REQUIRED = {
     "TORCHELASTIC_MAX_RESTARTS": "0",
     # Its heartbeat is kept in real time.
     "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # Or else a thread polls the store, which is written in Python, even after Python has ended.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     # These kernels replace built-in ones of the same cost, and the observer cannot see into them.
     "TORCH_DISABLE_NATIVE_JIT": "1",
 }
@@ -44,6 +48,7 @@ class Launch:
     base_environment: Mapping[str, str]
     options: Options
     preparation: Rehearsal | None = None  # A shell script that makes files for the job.
+    log_folder: Path | None = None  # For NCCL's profiler plugin.
 
     def prepared_in(self, isolation: Isolation) -> "Launch":
         """Files last only as long as their isolation, and their names may differ each time."""
@@ -105,6 +110,10 @@ class Launch:
             "observer": str(self.built / OBSERVER),
         }
         base = _DEFAULTS | dict(self.base_environment)
+        if self.log_folder:
+            base[LOG_FOLDER_VARIABLE] = str(self.log_folder)
+            base["GPUPATH_VGPU_HOST"] = cluster.host_name(host).replace("/", "_")
+            base.pop("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", None)  # Isolation may forbid the pipe.
         return {
             **virtual_gpu_environment(base, cluster.gpu_of(rank), len(neighbours), self.built),
             **{name: str(value) for name, value in place.items()},

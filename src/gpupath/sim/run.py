@@ -24,6 +24,7 @@ from gpupath.sim.job import Command
 from gpupath.sim.launch import Launch
 from gpupath.sim.options import Options
 from gpupath.sim.process import RankProcess
+from gpupath.sim.profiling import with_log_folder
 from gpupath.sim.rehearsal.outside import find_command
 from gpupath.sim.supervisor import Limits, Listener, Supervisor
 from gpupath.units import format_names, format_ranks
@@ -93,7 +94,8 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
         engine = Engine(cluster, settings, live_ranks, profiles)
         conversation = Conversation(engine, options.steps, may_add_sources=sources_left > 0)
         try:
-            outcome = _run_ranks(launch, conversation, options, listener)
+            with with_log_folder(launch) as logged:
+                outcome = _run_ranks(logged, conversation, options, listener)
         except RanksNeededError as needed:
             # They cannot join late, since the engine never goes back in time.
             live_ranks = _live_ranks(cluster, [*with_pipelines(cluster, live_ranks, needed.ranks)])
@@ -157,7 +159,8 @@ def _run_ranks(
     ranks = list(conversation.engine.hosts)
     cap_bytes = options.host_memory_bytes or host_memory.default_cap_bytes(len(ranks))
     launch.compiled.mkdir(exist_ok=True)
-    allowances = Allowances((*options.allow_write, launch.compiled), options.allow_network)
+    own_folders = filter(None, [launch.compiled, launch.log_folder])
+    allowances = Allowances((*options.allow_write, *own_folders), options.allow_network)
     with (
         tempfile.TemporaryDirectory(prefix="run-", dir=cache_folder()) as scratch,
         Isolation(allowances, Path(scratch)) as isolation,

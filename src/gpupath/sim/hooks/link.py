@@ -68,5 +68,10 @@ def sleeping_for_free() -> Iterator[None]:
         _is_sleep_free.reset(token)
 
 
+def finish_profile() -> None:
+    """End the log of NCCL's profiler plugin, if there is one. No GPU work may follow."""
+    _library.gpupath_finish_profile()
+
+
 def settle() -> None:
     _library.gpupath_settle()

@@ -93,6 +93,7 @@ class _Steps:
         self._finish()
         sys.stdout.flush()
         sys.stderr.flush()
+        link.finish_profile()
         os._exit(0)  # An exception could be caught, and would run the script's clean-up.
 
 

@@ -1,0 +1,129 @@
+"""`record` around `sim`: the virtual NCCL loads the plugin and feeds it."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+GPUPATH = str(Path(sys.executable).with_name("gpupath"))
+
+# It ends by itself, with work in flight. The send makes `sim` start again with rank 1 live.
+ASSORTED = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("nccl")
+    rank = dist.get_rank()
+    torch.cuda.set_device(rank)
+    x = torch.ones(1 << 20, device="cuda")
+    dist.all_reduce(x)
+    dist.send(x, 1) if rank == 0 else dist.recv(x, 0)
+    dist.broadcast(x, 1)
+    dist.all_to_all_single(torch.empty_like(x), x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x[:4096])
+    for _ in range(3):
+        graph.replay()
+    if rank == 1:
+        torch.cuda._sleep(1_000_000_000)
+    dist.all_reduce(x.bfloat16())
+"""
+
+
+@dataclass(frozen=True)
+class Recorded:
+    result: dict
+    folder: Path
+    errors: str
+
+    def logs(self):
+        """Each live rank's lines, in the order of the ranks."""
+        files = (path.read_text().splitlines() for path in self.folder.rglob("*.jsonl"))
+        logs = [[json.loads(line) for line in lines] for lines in files]
+        return sorted(logs, key=lambda lines: lines[0]["global_rank"])
+
+
+def operations(lines):
+    ends = {line["id"]: line for line in lines if line.get("event") == "end"}
+    return [
+        line | {"duration_ns": ends[line["id"]]["duration_ns"]}
+        for line in lines
+        if line.get("event") == "op"
+    ]
+
+
+def record_sim(folder, *words, source=None, status=0):
+    folder.mkdir(exist_ok=True)
+    if source:
+        (folder / "train.py").write_text(textwrap.dedent(source))
+    sim = [GPUPATH, "sim", "--json", "-", *map(str, words)]
+    done = subprocess.run(
+        [GPUPATH, "record", "--output", "logs", "--", *sim],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == status, done.stderr
+    return Recorded(json.loads(done.stdout), folder / "logs", done.stderr)
+
+
+@pytest.mark.full
+def test_a_restarted_run_logs_each_call_once_as_nccl_names_it(sim, tmp_path):
+    run = record_sim(tmp_path, "--gpus", 2, "train.py", source=ASSORTED)
+    assert "starting again" in run.errors
+    first, second = map(operations, run.logs())
+    assert [(op["func"], op.get("seq"), op["count"], op["type"]) for op in first] == [
+        ("AllReduce", 0, 1 << 20, "ncclFloat32"),
+        ("Send", None, 1 << 20, "ncclFloat32"),
+        ("Broadcast", 0, 4 << 20, "ncclInt8"),
+        *[(name, None, 1 << 19, "ncclFloat32") for name in ("Send", "Recv")] * 2,
+        *[("AllReduce", seq, 4096, "ncclFloat32") for seq in (1, 2, 3)],
+        ("AllReduce", 4, 1 << 20, "ncclBfloat16"),
+    ]
+    assert [op["comm"] for op in first] == [op["comm"] for op in second]
+    # A kernel's time includes its wait for the late rank.
+    assert first[-1]["duration_ns"] > 400e6 > 1e6 > second[-1]["duration_ns"]
+    assert run.result == sim("--gpus", 2, "train.py", source=ASSORTED).result
+
+
+@pytest.mark.full
+def test_a_failed_script_is_still_the_cause_and_leaves_only_its_log(tmp_path):
+    source = """
+        import contextlib, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        with contextlib.suppress(PermissionError):
+            open("logs/stray", "w").close()
+        x = torch.ones(1 << 20, device="cuda")
+        dist.all_reduce(x)
+        if dist.get_rank() == 0:
+            raise SystemExit(5)
+        dist.all_reduce(x)
+        torch.cuda.synchronize()
+    """
+    run = record_sim(tmp_path, "--gpus", 2, "--live", "all", "train.py", source=source, status=1)
+    assert run.result["error"] == "the script exited with status 5 on rank 0"
+    assert [line["seq"] for line in run.logs()[0] if line.get("event") == "op"] == [0]
+    assert not (run.folder / "stray").exists()
+
+
+@pytest.mark.full
+def test_recording_changes_no_result_and_logs_the_simulated_durations(sim, examples, tmp_path):
+    words = ("--gpus", 16, "--steps", 2, "--timeline", "run.json", examples / "fsdp_llama.py")
+    run, plain = record_sim(tmp_path, *words), sim(*words)
+    assert run.result == plain.result
+    timeline = json.loads((plain.folder / "run.json").read_text())
+    assert json.loads((tmp_path / "run.json").read_text()) == timeline
+
+    [lines] = run.logs()
+    assert lines[0]["simulated"] and lines[1]["nodes"] == 2
+    names = ("all_gather", "reduce_scatter", "all_reduce", "broadcast")
+    spans = [event for event in timeline["traceEvents"] if event.get("name") in names]
+    assert spans
+    assert Counter(op["duration_ns"] for op in operations(lines)) == Counter(
+        round(span["dur"] * 1000) for span in spans
+    )
