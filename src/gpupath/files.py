@@ -16,6 +16,13 @@ def check_writable(path: Path) -> None:
         raise InputError(f"cannot write {path}: permission denied; name another place")
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}") from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Leave either the old file or the whole new one."""
     try:

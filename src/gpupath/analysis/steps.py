@@ -126,6 +126,12 @@ def costliest_collectives(operations: pl.DataFrame) -> tuple[CollectiveTime, ...
     return tuple(CollectiveTime(*row) for row in totals.rows())
 
 
+def time_by_collective_s(operations: pl.DataFrame) -> dict[str, float]:
+    transfers = operations.filter(pl.col("activity") == Activity.COMMUNICATION)
+    totals = transfers.group_by("name").agg((pl.col("end_ns") - pl.col("start_ns")).sum())
+    return {op: total_ns / NS_PER_S for op, total_ns in totals.sort("name").rows()}
+
+
 def time_by_basis_s(operations: pl.DataFrame) -> dict[str, float]:
     """Kernel time by how well its cost is known."""
     kernels = operations.filter(pl.col("activity") == Activity.COMPUTE)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gpupath.cli import calibrate, cluster, collective, record, replay, sim
+from gpupath.cli import calibrate, cluster, collective, compare, record, replay, sim, trace
 from gpupath.errors import InputError
 
 EXIT_BAD_INPUT = 2
@@ -18,6 +18,8 @@ app = typer.Typer(
 )
 app.command(context_settings=sim.SETTINGS)(sim.sim)
 app.command()(replay.replay)
+app.command()(trace.trace)
+app.command()(compare.compare)
 app.command()(collective.collective)
 app.command()(calibrate.calibrate)
 app.command(context_settings=record.SETTINGS)(record.record)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpupath.collectives.names import Op, bus_factor, squeeze
@@ -31,7 +31,9 @@ _DEVICE = re.compile(r"#\s*Rank\s+(\d+)\s.{0,80}?\bon\s+(\S+)\s+device\s+\d+\s+\
 _PROGRAM = re.compile(r"(\w{1,40})_perf")
 _ROW = re.compile(r"(?<!\S)(\d+)\s+\d+\s+(?:u?int\d+|b?float\d*|half|double|f8\w+|u?char)\b(.*)")
 _NUMBER = r"(\d+(?:\.\d+)?(?:e\+?\d+)?)"
-_TIMING = re.compile(rf"(?<!\S){_NUMBER}\s+(\d+\.\d+)\s+(\d+\.\d+)(?!\S)")
+# A root or a count of errors stands before a time, and must not be taken for one.
+_TIMING = re.compile(rf"(?<!\S){_NUMBER}\s+(\d+\.\d+)\s+(\d+\.\d+)(?!\S|\s+\d+\.\d\d(?!\S))")
+_AVERAGE = re.compile(rf"Avg bus bandwidth\s*: {_NUMBER}")
 _REDUCTION = re.compile(r"\b(sum|prod|max|min|avg|mulsum)\b")
 
 
@@ -41,6 +43,11 @@ class Timing:
     time_s: float  # Out of place, or in place if that alone was run.
     algbw_gb_per_s: float
     busbw_gb_per_s: float
+    in_place_busbw_gb_per_s: float | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        return self.size_bytes > 0 and self.time_s > 0
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,12 @@ class Benchmark:
     hosts: tuple[str, ...]  # Of each rank.
     product: str  # The GPU, as the driver names it.
     gpus_per_thread: int
-    timings: tuple[Timing, ...]
+    rows: tuple[Timing, ...]
+    average_busbw_gb_per_s: float | None  # As printed: over all sizes.
+
+    @property
+    def timings(self) -> tuple[Timing, ...]:
+        return tuple(row for row in self.rows if row.is_timed)
 
 
 @dataclass
@@ -61,19 +73,22 @@ class _Draft:
     program: str
     gpus_per_thread: int
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)
-    timings: list[Timing] = field(default_factory=list)
+    rows: list[Timing] = field(default_factory=list)
+    average_busbw_gb_per_s: float | None = None
     reduces: bool = False
 
 
 def read_benchmarks(path: Path) -> list[Benchmark]:
     """All the runs in a file; at least one."""
-    drafts = [draft for draft in _drafts(path) if draft.timings]
-    if not drafts:
+    drafts = Drafts(str(path))
+    for number, line in _lines(path):
+        drafts.read(number, line)
+    if not (benchmarks := drafts.finish()):
         raise InputError(
             f"{path} holds no table of nccl-tests; give all that a program such as "
             "all_reduce_perf printed, from its line `# nThread ...` on"
         )
-    return [_finish(draft, path) for draft in drafts]
+    return benchmarks
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -86,33 +101,54 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path} is over {format_bytes(MAX_FILE_BYTES)}; run without NCCL_DEBUG")
     if "\0" in text[:100]:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
-    for number, line in enumerate(_COLOUR.sub("", text).split("\n"), 1):
-        yield number, _NCCL_LINE.sub("", line) if "NCCL" in line else line
+    return enumerate(_COLOUR.sub("", text).split("\n"), 1)
 
 
-def _drafts(path: Path) -> list[_Draft]:
-    drafts: list[_Draft] = []
-    program, size_bytes = "", None
-    for number, line in _lines(path):
-        if (named := _PROGRAM.search(line)) and "concluded" not in line:
-            program = named[1]
+class Drafts:
+    """The runs in one file, a line at a time."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._drafts: list[_Draft] = []
+        self._program = ""
+        self._size_bytes = 0
+        self._timings_left = 0  # Of the last row: out of place, then in place.
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._drafts)
+
+    def read(self, number: int, line: str) -> None:
+        if "NCCL" in line:
+            line = _NCCL_LINE.sub("", line)
+        if "_perf" in line and (named := _PROGRAM.search(line)) and "concluded" not in line:
+            self._program = named[1]
         elif start := _START.search(line):
-            drafts.append(_Draft(f"{path}:{number}", program, int(start[2])))
-            program, size_bytes = "", None
-        elif not drafts:
-            continue
-        elif device := _DEVICE.search(line):
-            drafts[-1].devices[int(device[1])] = (device[2], device[3].strip())
+            self._drafts.append(_Draft(f"{self._name}:{number}", self._program, int(start[2])))
+            self._program, self._timings_left = "", 0
+        elif self._drafts:
+            self._read_into(self._drafts[-1], line)
+
+    def _read_into(self, draft: _Draft, line: str) -> None:
+        if device := _DEVICE.search(line):
+            draft.devices[int(device[1])] = (device[2], device[3].strip())
+        elif average := _AVERAGE.search(line):
+            draft.average_busbw_gb_per_s = float(average[1])
         elif row := _ROW.search(line):
-            size_bytes, line = int(row[1]), row[2]
-            drafts[-1].reduces |= bool(_REDUCTION.search(line))
-        # The times may follow on a later line.
-        if size_bytes is not None and (timing := _TIMING.search(line)):
-            time_us, algbw, busbw = map(float, timing.groups())
-            if size_bytes and time_us:
-                drafts[-1].timings.append(Timing(size_bytes, time_us / 1e6, algbw, busbw))
-            size_bytes = None
-    return drafts
+            self._size_bytes, self._timings_left, line = int(row[1]), 2, row[2]
+            draft.reduces |= bool(_REDUCTION.search(line))
+        # The times may follow on later lines.
+        for timing in _TIMING.findall(line) if self._timings_left else ():
+            time_us, algbw, busbw = map(float, timing)
+            self._timings_left -= 1
+            if not self._timings_left:
+                draft.rows[-1] = replace(draft.rows[-1], in_place_busbw_gb_per_s=busbw)
+                break
+            draft.rows.append(Timing(self._size_bytes, time_us / 1e6, algbw, busbw))
+
+    def finish(self) -> list[Benchmark]:
+        timed = (draft for draft in self._drafts if any(row.is_timed for row in draft.rows))
+        return [_finish(draft, Path(self._name)) for draft in timed]
 
 
 def _finish(draft: _Draft, path: Path) -> Benchmark:
@@ -128,14 +164,15 @@ def _finish(draft: _Draft, path: Path) -> Benchmark:
         tuple(host for _, (host, _) in sorted(draft.devices.items())),
         draft.devices[0][1],
         draft.gpus_per_thread,
-        tuple(draft.timings),
+        tuple(draft.rows),
+        draft.average_busbw_gb_per_s,
     )
 
 
 def _op_of(draft: _Draft, path: Path) -> Op:
     """Old versions do not say. Then the file's name may, or the columns may leave one choice."""
     ranks = len(draft.devices)
-    best = max(draft.timings, key=lambda timing: timing.algbw_gb_per_s)
+    best = max(draft.rows, key=lambda timing: timing.algbw_gb_per_s)
 
     def fits(op: Op) -> bool:  # Both rates are printed to two decimals.
         return abs(best.busbw_gb_per_s - best.algbw_gb_per_s * bus_factor(op, ranks)) < 0.02

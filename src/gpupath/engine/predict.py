@@ -124,6 +124,7 @@ def _predict(
         breakdown=breakdown,
         weakly_known_share=weak_share,
         kernel_time_by_basis_s=by_basis_s,
+        collective_time_s=steps.time_by_collective_s(operations),
         costliest_ops=steps.costliest_operators(operations),
         costliest_collectives=steps.costliest_collectives(operations),
         step_times_s=tuple(step_times_s),

@@ -44,6 +44,7 @@ class Prediction:
     breakdown: Breakdown
     weakly_known_share: float  # Of kernel time.
     kernel_time_by_basis_s: dict[str, float]
+    collective_time_s: dict[str, float]  # By operation, hidden or not.
     costliest_ops: tuple[OperatorTime, ...]
     costliest_collectives: tuple[CollectiveTime, ...]
     step_times_s: tuple[float, ...]

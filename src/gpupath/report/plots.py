@@ -41,7 +41,7 @@ _MEMORY_POINTS = 1500
 _NS_PER_MS = 1e6
 
 
-def _layout(height: int, x_title: str, **more: Any) -> dict[str, Any]:
+def layout_of(height: int, x_title: str, **more: Any) -> dict[str, Any]:
     return {
         "height": height,
         "margin": {"l": 10, "r": 10, "t": 10, "b": 45},
@@ -113,7 +113,7 @@ def streams_figure(run: Run) -> Figure:
         "fixedrange": True,
         "ticksuffix": "  ",
     }
-    layout = _layout(110 + 34 * len(names), "ms", barmode="overlay", yaxis=lanes_axis)
+    layout = layout_of(110 + 34 * len(names), "ms", barmode="overlay", yaxis=lanes_axis)
     return {"data": traces, "layout": layout | {"showlegend": True}}
 
 
@@ -150,7 +150,7 @@ def memory_figure(run: Run) -> Figure:
         "line": {"color": COLOURS["host"], "dash": "dash", "width": 1},
         "label": {"text": "capacity", "textposition": "start", "yanchor": "top"},
     }
-    layout = _layout(
+    layout = layout_of(
         360,
         "seconds",
         yaxis={"title": {"text": "GiB"}, "automargin": True, "range": [0, capacity_gib * 1.03]},

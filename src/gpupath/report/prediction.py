@@ -1,12 +1,12 @@
 """A prediction in the terminal, with the answer first."""
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from gpupath.engine.prediction import Prediction
 from gpupath.report import wording
+from gpupath.report.terminal import print_listing, print_points, print_section
 from gpupath.units import format_seconds
 
 _BAR_WIDTH = 20
@@ -25,10 +25,10 @@ def print_prediction(prediction: Prediction, console: Console) -> None:
         _print_shares(wording.memory_title(prediction), wording.memory_shares(prediction), console)
     if prediction.status == "ok":
         for listing in wording.listings(prediction):
-            _print_listing(listing, console)
+            print_listing(listing, console)
         console.print(f"\n{wording.trust(prediction)}", style="dim")
-    _print_points("What to try", prediction.advice, console)
-    _print_points("Warnings", prediction.warnings, console)
+    print_points("What to try", prediction.advice, console)
+    print_points("Warnings", prediction.warnings, console)
 
 
 def _print_speed(prediction: Prediction, console: Console) -> None:
@@ -45,11 +45,6 @@ def _print_speed(prediction: Prediction, console: Console) -> None:
         console.print(wording.likely_range(prediction), soft_wrap=True)
 
 
-def _print_section(title: str, table: Table, console: Console) -> None:
-    console.print(f"\n{title}", style="bold")
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
-
-
 def _print_shares(title: str, shares: list[wording.Share], console: Console) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(min_width=32)
@@ -60,21 +55,4 @@ def _print_shares(title: str, shares: list[wording.Share], console: Console) -> 
     for share in shares:
         bar = block * round(share.fraction * _BAR_WIDTH)
         table.add_row(share.label, share.amount, f"{share.fraction:.1%}", bar)
-    _print_section(title, table, console)
-
-
-def _print_listing(listing: wording.Listing, console: Console) -> None:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for index, name in enumerate(listing.header):
-        justify_left = index < listing.text_columns
-        table.add_column(name, justify="left" if justify_left else "right", no_wrap=index > 0)
-    for row in listing.rows:
-        table.add_row(*row)
-    _print_section(listing.title, table, console)
-
-
-def _print_points(title: str, points: tuple[str, ...], console: Console) -> None:
-    if points:
-        console.print(f"\n{title}", style="bold")
-    for point in points:
-        console.print(f"  - {point}", soft_wrap=True)
+    print_section(title, table, console)

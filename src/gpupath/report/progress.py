@@ -2,7 +2,9 @@
 
 import sys
 import time
-from typing import BinaryIO
+from typing import BinaryIO, Self
+
+from gpupath.report.terminal import printable
 
 _ERASE_LINE = b"\r\x1b[K"
 _REDRAW_S = 0.1
@@ -12,13 +14,19 @@ _LOG_EVERY_S = 10.0
 class ProgressLine:
     """On a terminal the line is redrawn in place; in a log one is added now and then."""
 
-    def __init__(self, script_stdout: BinaryIO) -> None:
+    def __init__(self, script_stdout: BinaryIO, *, delay_s: float = 0) -> None:
         self._script_stdout = script_stdout
         self._is_terminal = sys.stderr.isatty()
         self._started_at = time.monotonic()
-        self._due_at = self._started_at
+        self._due_at = self._started_at + delay_s
         self._is_drawn = False
         self._is_mid_line = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.erase()
 
     def output(self, data: bytes, *, is_error: bool) -> None:
         self.erase()
@@ -29,7 +37,9 @@ class ProgressLine:
         now = time.monotonic()
         if now < self._due_at or self._is_mid_line:
             return
-        line = f"gpupath: {text} ({now - self._started_at:.0f} s)".encode()
+        line = f"gpupath: {printable(text)} ({now - self._started_at:.0f} s)".encode(
+            errors="replace"
+        )
         self._due_at = now + (_REDRAW_S if self._is_terminal else _LOG_EVERY_S)
         self._is_drawn = self._is_terminal
         _write(sys.stderr.buffer, _ERASE_LINE + line if self._is_terminal else line + b"\n")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpupath.engine.prediction import Prediction
+from gpupath.report.terminal import Listing
 from gpupath.units import format_bytes, format_names, format_seconds
 
 _NOTABLE_SHARE = 0.002  # Of the GPU's memory.
@@ -27,14 +28,6 @@ class Share:
     label: str
     amount: str
     fraction: float
-
-
-@dataclass(frozen=True)
-class Listing:
-    title: str
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    text_columns: int  # The rest hold numbers.
 
 
 def hardware(prediction: Prediction) -> str:

@@ -60,11 +60,9 @@ def _multi_tensor_adam(
     """PyTorch's fused Adam makes the same passes."""
     gradients, weights, means, squares, *_more = lists
     steps = [weights[0].new_empty((), dtype=torch.float32)] * len(weights)
+    rates: dict[str, Any] = dict.fromkeys(("lr", "beta1", "beta2", "weight_decay", "eps"), 0.5)
     torch._fused_adamw_(
-        *(weights, gradients, means, squares, [], steps),
-        **dict.fromkeys(("lr", "beta1", "beta2", "weight_decay", "eps"), 0.5),
-        amsgrad=False,
-        maximize=False,
+        weights, gradients, means, squares, [], steps, **rates, amsgrad=False, maximize=False
     )
 
 

@@ -124,7 +124,7 @@ class Handle:
 
     @property
     def buffer_ptrs_dev(self) -> int:
-        return self.buffer_ptrs[self.rank]  # No kernel runs, so any device address will do.
+        return int(self.buffer_ptrs[self.rank])  # No kernel runs, so any device address will do.
 
     @property
     def signal_pad_ptrs_dev(self) -> int:

@@ -95,7 +95,8 @@ def _matrices(line: _Line) -> tuple[int, int, str]:
 def _flops_of_program(
     lines: list[_Line], known: dict[str, int], program: Sequence[int], grid: Sequence[int]
 ) -> float:
-    flops, regions = 0.0, []
+    flops = 0.0
+    regions: list[float] = []
     for line in lines:
         if line.closes:
             repeats = regions.pop()

@@ -1,0 +1,63 @@
+"""`gpupath trace`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpupath.cli.output import HtmlFlag, JsonFlag, console_beside, write_json
+from gpupath.cli.run_output import TimelineFlag, begin_run
+from gpupath.files import make_folder, write_atomically
+from gpupath.report.progress import ProgressLine
+
+if TYPE_CHECKING:
+    from gpupath.trace.explanation import Explained
+
+_FOLDER_HELP = "Write the tables there, as {}."
+
+
+def trace(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Files, folders and archives of one job."),
+    ],
+    cluster: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="Adds link loads and expected times.")
+    ] = None,
+    json: JsonFlag = None,
+    html: HtmlFlag = None,
+    timeline: TimelineFlag = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help=_FOLDER_HELP.format("CSV"))
+    ] = None,
+    parquet: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help=_FOLDER_HELP.format("Parquet"))
+    ] = None,
+) -> None:
+    """Explain a real job from its logs, dumps and traces: its traffic, hang or straggler."""
+    from gpupath.trace.explain import explain
+
+    begin_run(json, html, timeline)
+    for folder in filter(None, (csv, parquet)):
+        make_folder(folder)
+    with ProgressLine(sys.stderr.buffer, delay_s=1) as line:
+        explained = explain(paths, cluster, line.progress)
+    finish_trace(explained, json, html)
+    if timeline or csv or parquet:
+        from gpupath.report import observed_tables
+
+        if timeline:
+            write_atomically(timeline, observed_tables.render_trace(explained))
+        observed_tables.write_tables(explained, csv=csv, parquet=parquet)
+
+
+def finish_trace(explained: "Explained", json: Path | None, html: Path | None) -> None:
+    from gpupath.report.explanation import print_explanation
+
+    print_explanation(explained.explanation, console_beside(json))
+    write_json(explained.explanation, json)
+    if html:
+        from gpupath.report.explanation_page import render_page
+
+        write_atomically(html, render_page(explained).encode())

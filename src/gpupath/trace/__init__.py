@@ -1,0 +1,1 @@
+"""Reads what a real job left behind, and explains it."""

@@ -1,0 +1,251 @@
+"""`trace`: from paths to an explanation."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from gpupath.analysis import counts, placement, timings
+from gpupath.analysis.diagnosis import Diagnosis, Job, diagnose
+from gpupath.analysis.lanes import CallTable, lanes_of
+from gpupath.analysis.pairs import PairBytes, pair_bytes
+from gpupath.analysis.traffic import Pair
+from gpupath.cluster import Cluster, load_cluster
+from gpupath.cluster.arrays import Ints
+from gpupath.collectives import Collectives, NcclSettings
+from gpupath.collectives.names import Op
+from gpupath.collectives.nccl_tests import Benchmark
+from gpupath.errors import InputError
+from gpupath.network.routes import Router
+from gpupath.timeline.observed import Observed, Source
+from gpupath.trace import explanation as result
+from gpupath.trace.gathered import Gathered, quote
+from gpupath.trace.inputs import Inputs
+from gpupath.trace.readers import UNKNOWN_KIND, gather
+from gpupath.trace.readers.nccl_log import ADVICE
+from gpupath.trace.readers.text import lines_at
+from gpupath.units import format_names, format_ranks
+
+_WINDOWS = {
+    Source.FLIGHT_RECORDER: "A Flight Recorder keeps only its latest calls, so totals cover those.",
+    Source.INSPECTOR: "The Inspector drops some records, and from NCCL 2.30 those under 8 KiB.",
+}
+
+
+def explain(
+    paths: Sequence[Path],
+    cluster: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> result.Explained:
+    if cluster:
+        load_cluster(cluster)  # Its faults should show before gigabytes are read.
+    gathered = gather(paths, progress)
+    observed = _observed(gathered)
+    progress("lining the ranks' calls up")
+    table = CallTable(observed.calls)
+    lanes = lanes_of(observed, table)
+    if not (lanes or observed.faults or observed.stacks or gathered.benchmarks):
+        _refuse_empty(gathered, paths)
+    warnings = gathered.warnings
+    counted, timed = counts.counted_lanes(lanes, table), timings.timed_lanes(lanes)
+    diagnosis = _quoted(diagnose(Job(observed, table, lanes), warnings), paths)
+    pairs = pair_bytes(counted, table)
+    activity = timings.activity_of(timed or counted, table)
+    # A rate needs bytes and a time that cover the same calls.
+    span_s = activity.span_s if activity and (not timed or set(timed) <= set(counted)) else None
+
+    ranks = max(observed.world_size or 0, max(observed.ranks, default=0) + 1)
+    hardware = _hardware(cluster, observed, ranks) if cluster else None
+    locality, links, expect = None, [], None
+    if hardware:
+        router, seats = Router(hardware), placement.seats_on(hardware, observed, ranks)
+        expect = _expectation(hardware, seats)
+        if len(pairs.src):
+            locality = placement.locality_on(pairs, router, seats, span_s)
+            links = placement.link_loads(pairs, router, seats, span_s)
+    elif len(pairs.src):
+        locality = placement.locality_without_cluster(pairs, observed, ranks, span_s)
+
+    missing = [rank for rank in range(ranks) if rank not in observed.ranks] if lanes else []
+    counted_sources = {lane.group.source for lane in counted}
+    explanation = result.Explanation(
+        diagnosis=diagnosis,
+        world_size=observed.world_size,
+        missing_ranks=tuple(missing),
+        ops=(ops := counts.totals_of(counted, table)),
+        pair_summary=_summarise(pairs, ranks),
+        locality=locality,
+        warnings=tuple(
+            dict.fromkeys(warnings + _gaps(gathered, missing, ops, pairs, counted_sources))
+        ),
+        sources=tuple(
+            result.SourceRead(source.value, len(files), source in counted_sources)
+            for source in Source
+            if (files := gathered.sources.get(source))
+        ),
+        skipped=tuple(
+            result.Skipped(reason, len(places), tuple(places[:3]))
+            for reason, places in gathered.skipped.items()
+        ),
+        cluster=hardware.name if hardware else None,
+        groups=tuple(counts.group_totals(counted, table)),
+        sizes=tuple(counts.size_counts(counted, table)),
+        timings=tuple(timings.op_timings(timed, table, expect)),
+        step_times=tuple(sorted(observed.step_times, key=lambda each: each.rank)),
+        activity=activity,
+        benchmarks=tuple(_benchmark(benchmark, cluster) for benchmark in gathered.benchmarks),
+        links=tuple(links),
+        ranks=tuple(observed.ranks[rank] for rank in sorted(observed.ranks)),
+        pairs=tuple(map(Pair, pairs.src.tolist(), pairs.dst.tolist(), pairs.bytes.tolist())),
+        network_pairs=tuple(
+            Pair(*ends, sent) for ends, sent in sorted(observed.network_bytes.items())
+        ),
+    )
+    return result.Explained(explanation, observed, table, counted, timed, pairs)
+
+
+def _observed(gathered: Gathered) -> Observed:
+    return Observed(
+        gathered.world_size,
+        gathered.ranks,
+        gathered.files,
+        list(gathered.calls),
+        gathered.groups,
+        gathered.faults,
+        gathered.stacks,
+        gathered.launches,
+        gathered.step_times,
+        gathered.network_bytes,
+    )
+
+
+def _refuse_empty(gathered: Gathered, paths: Sequence[Path]) -> None:
+    if gathered.sources.keys() & {Source.RAS, Source.SNAPSHOT}:
+        return  # These may well have nothing to report.
+    given = format_names([str(path) for path in paths], most=3)
+    if Source.NCCL_LOG in gathered.sources:
+        raise InputError(
+            f"the NCCL log in {given} has no operations, which NCCL prints only if "
+            f"NCCL_DEBUG_SUBSYS includes COLL; run again under `gpupath record`, or with"
+            f"\n  {ADVICE}"
+        )
+    reasons = [
+        f"\n  {format_names(places, most=3)}: {reason}"
+        for reason, places in sorted(gathered.skipped.items(), key=lambda x: x[0] == UNKNOWN_KIND)
+    ]
+    reasons += [f"\n  {warning}" for warning in gathered.warnings[:3]]
+    raise InputError(
+        f"found no communication in {given}{':' * bool(reasons)}{''.join(reasons)}\n"
+        "Give NCCL logs, Flight Recorder dumps or Kineto traces. To get some, run the job under "
+        f"`gpupath record`, or with\n  {ADVICE}"
+    )
+
+
+def _quoted(diagnosis: Diagnosis, paths: Sequence[Path]) -> Diagnosis:
+    """Calls are kept without their text, so the few that are evidence are read again."""
+    wanted: dict[str, set[int]] = {}
+    for evidence in diagnosis.evidence:
+        if evidence.line and evidence.is_paraphrase:
+            wanted.setdefault(evidence.file, set()).add(evidence.line)
+    lines = {}
+    again = [path for path in paths if path.is_dir() or path.is_file()]  # A pipe is read once.
+    for found in Inputs(lambda _: None, lambda _: None).each(again, only=wanted):
+        if found.name in wanted:
+            for number, text in lines_at(found, wanted[found.name]):
+                lines[found.name, number] = quote(found.name, number, text).text
+    quoted = (
+        replace(each, text=own, is_paraphrase=False)
+        if each.is_paraphrase and (own := lines.get((each.file, each.line or 0)))
+        else each
+        for each in diagnosis.evidence
+    )
+    return replace(diagnosis, evidence=tuple(quoted))
+
+
+def _hardware(name: str, observed: Observed, ranks: int) -> Cluster:
+    """All of a cluster, grown to hold the job if it may grow."""
+    cluster = load_cluster(name)
+    needed = max(ranks, (placement.hosts_of(observed, ranks) or 0) * cluster.kinds[-1].ranks)
+    return (
+        load_cluster(name, gpus=needed)
+        if cluster.grows and needed > cluster.world_size
+        else cluster
+    )
+
+
+def _expectation(cluster: Cluster, seats: Ints) -> timings.Expect:
+    collectives = Collectives(cluster, NcclSettings.from_environment({}))
+
+    def expect(op: str, size_bytes: int, ranks: Sequence[int]) -> float | None:
+        with contextlib.suppress(InputError):  # The cluster has no such route.
+            transfer = collectives.transfer(op, size_bytes, (tuple(seats[list(ranks)].tolist()),))
+            return transfer.latency_s + transfer.drain_s
+        return None
+
+    return expect
+
+
+def _benchmark(benchmark: Benchmark, cluster: str | None) -> result.BenchmarkRun:
+    ranks, hosts = len(benchmark.hosts), len(set(benchmark.hosts))
+    expect = None
+    if cluster and ranks % hosts == 0:
+        hardware = load_cluster(cluster, gpus=ranks, gpus_per_node=ranks // hosts)
+        expect = _expectation(hardware, np.arange(ranks))
+    op = Op.SHIFT if benchmark.op == Op.SEND_RECV else benchmark.op
+    rows = tuple(
+        result.BenchmarkRow(
+            **vars(row), expected_s=expect(op, row.size_bytes, range(ranks)) if expect else None
+        )
+        for row in benchmark.rows
+    )
+    peak = max(row.busbw_gb_per_s for row in rows)
+    average = benchmark.average_busbw_gb_per_s
+    return result.BenchmarkRun(
+        benchmark.place, benchmark.op.value, ranks, hosts, peak, average, rows
+    )
+
+
+def _summarise(pairs: PairBytes, ranks: int) -> result.PairSummary | None:
+    if not len(pairs.src):
+        return None
+    carried = np.cumsum(np.sort(pairs.bytes)[::-1], dtype=np.float64)
+    return result.PairSummary(
+        used_share=len(pairs.src) / max(ranks * (ranks - 1), 1),
+        pairs_with_nine_tenths=int(np.searchsorted(carried, 0.9 * carried[-1])) + 1,
+        assumed_share=float(pairs.assumed_bytes.sum(dtype=np.float64) / carried[-1]),
+        is_whole=pairs.is_whole,
+    )
+
+
+def _gaps(
+    gathered: Gathered,
+    missing: list[int],
+    ops: dict[str, counts.Total],
+    pairs: PairBytes,
+    counted: set[Source],
+) -> list[str]:
+    """What the input lacks, and how to get it."""
+    gaps = [_WINDOWS[source] for source in _WINDOWS if source in counted]
+    if missing:
+        gaps.append(
+            f"The input is missing {format_ranks(missing)}. Groups that hold no other rank are not "
+            "counted."
+        )
+    if unsized := [op for op, total in ops.items() if total.bytes is None]:
+        gaps.append(
+            f"The input gives no sizes for some {format_names(unsized)}. For Kineto, profile with "
+            "record_shapes=True."
+        )
+    if not pairs.is_whole:
+        gaps.append(
+            "Some bytes are in no pair: their ranks are unknown, or the pairs too many to list."
+        )
+    is_log = gathered.sources.keys() & {Source.NCCL_LOG, Source.WATCHDOG}
+    if is_log and not ops and not gathered.benchmarks:
+        gaps.append(f"The input shows no traffic. To log it, run with {ADVICE}")
+    for reason, places in gathered.skipped.items():
+        count = f"{len(places):,} times, first at " * (len(places) > 1)
+        gaps.append(f"Skipped {count}{places[0]}: {reason}.")
+    return gaps

@@ -1,0 +1,136 @@
+"""One reader a format, told apart by content."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gpupath.timeline.observed import Source
+from gpupath.trace.communicators import join_communicators
+from gpupath.trace.gathered import Gathered, Unreadable
+from gpupath.trace.inputs import Input, Inputs
+from gpupath.trace.readers.benchmarks import Benchmarks
+from gpupath.trace.readers.flight_recorder import FlightRecorder, rank_in_name
+from gpupath.trace.readers.inspector import Inspector
+from gpupath.trace.readers.kineto import Kineto
+from gpupath.trace.readers.nccl_log import NcclLog
+from gpupath.trace.readers.plain_pickle import RefusedPickle
+from gpupath.trace.readers.plugin import Plugin
+from gpupath.trace.readers.ras import Ras
+from gpupath.trace.readers.snapshot import read_snapshot
+from gpupath.trace.readers.stacks import Stacks
+from gpupath.trace.readers.system_log import SystemLog
+from gpupath.trace.readers.text import LineReader, read_text
+from gpupath.trace.readers.watchdog import Watchdog
+
+UNKNOWN_KIND = "it is of no kind that trace reads"
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n[(p]")
+# A document of JSON starts a line, though a prompt or a title may stand above it.
+_DOCUMENT = re.compile(rb'^(?:\xef\xbb\xbf)?\s*(\[?\s*\{\s*")', re.MULTILINE)
+_KINETO = re.compile(rb'"(traceEvents|schemaVersion)"\s*:')
+_DUMP = re.compile(rb'"(pg_config|pg_status|collective_seq_id)"\s*:')
+_RAS = re.compile(rb'"communicators"\s*:')
+_STACKS = re.compile(rb'"owns_gil"\s*:')
+_SNAPSHOT = re.compile(rb'"gpupath_snapshot"\s*:')
+_BINARY = (b"PK\x03\x04", b"\x7fELF", b"\x89PNG", b"\x93NUMPY", b"PAR1")
+
+
+class _Readers:
+    def __init__(self, gathered: Gathered) -> None:
+        self._gathered = gathered
+        self._dumps, self._kineto = FlightRecorder(gathered), Kineto(gathered)
+        self._log, self._plugin = NcclLog(gathered), Plugin(gathered)
+        self._ras, self._stacks = Ras(gathered), Stacks(gathered)
+        self._watchdog, self._benchmarks = Watchdog(gathered), Benchmarks(gathered)
+        self._line_readers: list[LineReader] = [
+            *(self._log, self._plugin, self._watchdog, self._ras, self._stacks, self._benchmarks),
+            *(Inspector(gathered), SystemLog(gathered)),
+        ]
+
+    def read(self, found: Input, file: int) -> None:
+        head = found.head()
+        if _PICKLE.match(head):
+            self._read_pickle(found, file)
+        elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise Unreadable("it is UTF-16; save it as UTF-8")
+        elif head.startswith(_BINARY) or head[8:10] == b'{"':  # The last is safetensors.
+            raise Unreadable(UNKNOWN_KIND)
+        elif not self._read_document(found, file, head):
+            read_text(found, file, self._line_readers, self._gathered)
+
+    def _read_pickle(self, found: Input, file: int) -> None:
+        """An output folder may hold other pickles, which are none of our business."""
+        if not found.is_named and rank_in_name(found.name) is None:
+            raise Unreadable(
+                "it is a pickle, and its name does not end with a rank as a dump's does"
+            )
+        try:
+            self._dumps.read(found, file, found.whole(), is_pickle=True)
+        except RefusedPickle:
+            if found.is_named or not found.name.endswith((".pt", ".pth", ".bin", ".ckpt")):
+                raise
+            raise Unreadable(UNKNOWN_KIND) from None
+
+    def _read_document(self, found: Input, file: int, head: bytes) -> bool:
+        document = _DOCUMENT.search(head)
+        if not document or b" NCCL INFO " in head[: document.start()]:
+            return False
+
+        def content() -> bytes:
+            data = found.whole()[document.start(1) :]
+            return data[: max(data.rfind(b"}"), data.rfind(b"]")) + 1]
+
+        if _KINETO.search(head):
+            found.stream.read(document.start(1))
+            self._kineto.read(found, file)
+        elif _DUMP.search(head):
+            self._dumps.read(found, file, content(), is_pickle=False)
+        elif _RAS.search(head):
+            self._ras.read_json(content(), file)
+        elif _STACKS.search(head):
+            self._stacks.read_json(content(), file)
+        elif _SNAPSHOT.search(head):
+            read_snapshot(content(), file, self._gathered)
+        else:
+            return False
+        return True
+
+    def finish(self) -> None:
+        for reader in (self._log, self._plugin, self._ras, self._benchmarks):
+            reader.finish()
+        join_communicators(self._gathered)
+        for later in (self._dumps, self._kineto, self._watchdog, self._stacks):
+            later.finish()
+        for finish in self._gathered.once_numbered:
+            try:
+                finish()
+            except Unreadable as error:
+                self._gathered.skipped[str(error)].append("a record")
+
+
+def gather(paths: Sequence[Path], progress: Callable[[str], None]) -> Gathered:
+    gathered = Gathered()
+    readers = _Readers(gathered)
+    refused = set()
+    for found in Inputs(gathered.warnings.append, progress).each(paths):
+        gathered.files.append(found.name)
+        try:
+            readers.read(found, len(gathered.files) - 1)
+        except (
+            Unreadable,
+            msgspec.MsgspecError,
+            ValueError,
+            RecursionError,
+            OverflowError,
+        ) as error:
+            reason = error if isinstance(error, Unreadable) else f"it is cut or damaged ({error})"
+            gathered.skipped[str(reason)].append(found.name)
+            refused.add(len(gathered.files) - 1)
+    readers.finish()
+    used = refused.union(*(gathered.sources.get(source, ()) for source in Source))
+    if unused := [name for file, name in enumerate(gathered.files) if file not in used]:
+        gathered.skipped[UNKNOWN_KIND] += unused
+    return gathered

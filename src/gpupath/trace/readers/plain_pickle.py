@@ -1,0 +1,49 @@
+"""Reads pickles of plain data. Any opcode that could name, build or call something is refused
+before a byte is unpickled."""
+
+import pickle
+import pickletools
+import re
+
+from gpupath.errors import InputError
+from gpupath.trace.gathered import Unreadable
+
+_SHORT_TEXT = b"|".join(re.escape(bytes([n])) + b"(?:\0\0\0).{%d}" % n for n in range(256))
+_SHORTER_TEXT = b"|".join(re.escape(bytes([n])) + b".{%d}" % n for n in range(256))
+_PLAIN_OPCODES = (
+    rb"[(\]})aesutN\x85-\x89\x94]",  # Containers, None and booleans.
+    rb"[hqK\x80].",
+    rb"[jJ]....",
+    rb"r...\0",  # A larger index would make Python allocate gigabytes for its memo.
+    rb"M..",
+    rb"[G\x95].{8}",
+    rb"X(?:%s)" % _SHORT_TEXT,
+    rb"[\x8a\x8c](?:%s)" % _SHORTER_TEXT,
+)
+_PLAIN = re.compile(rb"(?:%s)*+" % b"|".join(_PLAIN_OPCODES), re.DOTALL)
+_RUNS_CODE = {"GLOBAL", "STACK_GLOBAL", "INST", "OBJ", "REDUCE", "EXT1", "EXT2", "EXT4", "PERSID"}
+_NAMES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
+
+
+class RefusedPickle(InputError):
+    pass
+
+
+def load_plain(data: bytes, name: str) -> object:
+    at = 0
+    while plain := _PLAIN.match(data, at):
+        at = plain.end()
+        if data[at : at + 1] != pickle.BINUNICODE:
+            break
+        at = min(at + 5 + int.from_bytes(data[at + 1 : at + 5], "little"), len(data))
+    if at < len(data) and _NAMES.get(data[at]) in _RUNS_CODE:
+        raise RefusedPickle(
+            f"{name} is a pickle that names a class or function, which no Flight Recorder dump "
+            "does; it was refused, and nothing in it was run"
+        )
+    if data[at : at + 1] != pickle.STOP:
+        raise Unreadable("it is a pickle that is cut, damaged or no Flight Recorder dump")
+    try:
+        return pickle.loads(data)
+    except (pickle.UnpicklingError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unreadable("it is a damaged pickle") from error

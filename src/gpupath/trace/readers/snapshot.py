@@ -1,0 +1,95 @@
+"""The list of hosts and processes that `gpupath snapshot` writes."""
+
+import msgspec
+
+from gpupath.timeline.observed import Fault, FaultKind, Rank, Source
+from gpupath.trace.gathered import Gathered, Unreadable, quote
+from gpupath.trace.gathered import Process as ProcessId
+
+VERSION = 1
+_STATES = {
+    "T": ("is stopped by a signal", "Find who stopped it; `kill -CONT` lets it go on."),
+    "t": ("is stopped by a debugger", "Detach the debugger."),
+    "Z": ("has died", "Read the end of its output, and its host's kernel log."),
+}
+
+
+class _Process(msgspec.Struct):
+    pid: int
+    rank: int | None = None
+    world_size: int | None = None
+    local_rank: int | None = None
+    state: str = ""
+
+
+class _Host(msgspec.Struct):
+    host: str
+    answered: bool = True
+    error: str = ""
+    addresses: list[str] = []
+    processes: list[_Process] = []
+    notes: list[str] = []
+
+
+class _Snapshot(msgspec.Struct):
+    gpupath_snapshot: int
+    hosts: list[_Host]
+
+
+def read_snapshot(data: bytes, file: int, gathered: Gathered) -> None:
+    snapshot = msgspec.json.decode(data, type=_Snapshot)
+    if snapshot.gpupath_snapshot > VERSION:
+        raise Unreadable("a later gpupath wrote it; upgrade this one")
+    gathered.sources[Source.SNAPSHOT].add(file)
+    name = gathered.files[file]
+    for host in snapshot.hosts:
+        gathered.hosts_by_address |= dict.fromkeys(host.addresses, host.host)
+        gathered.warnings += [f"{host.host}: {note}" for note in host.notes]
+        for process in host.processes:
+            gathered.state_world_size(process.world_size or 0)
+            if process.rank is not None:
+                gathered.note_rank(Rank(process.rank, host.host, process.pid, process.local_rank))
+    gathered.once_numbered.append(lambda: _add_faults(snapshot, name, gathered))
+
+
+def _add_faults(snapshot: _Snapshot, name: str, gathered: Gathered) -> None:
+    def add(ranks: list[int], text: str, what: str, advice: str) -> None:
+        said = quote(name, None, text)
+        gathered.faults.append(Fault(FaultKind.SILENCE, tuple(ranks), said, what, advice))
+
+    found = set()
+    for host in snapshot.hosts:
+        for process in host.processes:
+            ranks = gathered.ranks_by_process.get(ProcessId(host.host, process.pid), [])
+            found |= set(ranks)
+            if process.state in _STATES:
+                text = f"process {process.pid} on {host.host} is in state {process.state}"
+                add(ranks, text, *_STATES[process.state])
+    absent = sorted(set(range(gathered.world_size or 0)) - found)
+    silent = [host for host in snapshot.hosts if not host.answered]
+    # A host that only we cannot reach still has ranks that answer RAS.
+    heard = {launches.rank for launches in gathered.launches}
+    unheard = [rank for rank in absent if rank not in heard]
+    for host in silent:
+        if absent and not unheard:
+            gathered.warnings.append(f"{host.host} did not answer: {host.error}")
+            continue
+        ranks = gathered.ranks_on(host.host) or unheard
+        if len(silent) == 1:
+            for rank in ranks:
+                gathered.note_rank(Rank(rank, host.host))
+        what = f"is on a host that does not answer ({host.host})"
+        add(
+            ranks,
+            f"{host.host}: {host.error}",
+            what,
+            "Check that host's power, console and network.",
+        )
+    # More than that, and the snapshot was more likely taken on only some of the hosts.
+    if (
+        not silent
+        and unheard
+        and (len(unheard) == 1 or 2 * len(unheard) < len(found) + len(absent))
+    ):
+        text = f"{len(found)} of {gathered.world_size} ranks have a process"
+        add(unheard, text, "has no process on the hosts that were asked", _STATES["Z"][1])

@@ -1,0 +1,69 @@
+"""Passes the lines of a log to each reader that wants them. One log may hold many kinds."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from gpupath.trace.gathered import Gathered, Unreadable
+from gpupath.trace.inputs import Input
+from gpupath.trace.limits import MAX_LINE_BYTES
+
+_COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
+
+
+class LineReader(Protocol):
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """It is shown a block of the log if one of these is in it."""
+
+    def read(self, file: int, number: int, line: str) -> None: ...
+
+    def is_midway(self, file: int) -> bool:
+        """Whether it needs the next block, whatever that holds."""
+
+
+def _blocks(found: Input) -> Iterator[str]:
+    """Whole lines, unless one is too long: a progress bar can fill a log without a line feed."""
+    rest = b""
+    while data := found.stream.read(MAX_LINE_BYTES):
+        data = rest + data
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or data.rfind(b"\0") + 1
+        if not end and len(data) > MAX_LINE_BYTES:
+            end = len(data)
+        rest = data[end:]
+        yield data[:end].decode("utf-8-sig", errors="replace")
+    yield rest.decode("utf-8-sig", errors="replace")
+
+
+def _numbered_blocks(found: Input) -> Iterator[tuple[int, str]]:
+    """Lines are numbered by their line feeds, as grep and sed do, unless the file has none."""
+    has_no_feeds = b"\r" in found.head() and b"\n" not in found.head()
+    first = 1
+    for block in _blocks(found):
+        if has_no_feeds:
+            block = block.replace("\r\n", "\n").replace("\r", "\n")
+        yield first, _COLOUR.sub("", block) if "\x1b" in block else block
+        first += block.count("\n")
+
+
+def lines_at(found: Input, numbers: set[int]) -> Iterator[tuple[int, str]]:
+    for first, block in _numbered_blocks(found):
+        if first > max(numbers):
+            return
+        lines = block.split("\n")
+        for number in numbers:
+            if first <= number < first + len(lines) and lines[number - first]:
+                # What a progress bar wrote before it is not on the screen either.
+                yield number, lines[number - first].rstrip().rpartition("\r")[2]
+
+
+def read_text(found: Input, file: int, readers: Sequence[LineReader], gathered: Gathered) -> None:
+    for first, block in _numbered_blocks(found):
+        for reader in readers:
+            if reader.is_midway(file) or any(marker in block for marker in reader.markers):
+                for number, line in enumerate(block.split("\n"), first):
+                    try:
+                        reader.read(file, number, line)
+                    except (Unreadable, OverflowError, ValueError) as error:
+                        reason = error if isinstance(error, Unreadable) else "it is damaged"
+                        gathered.skipped[str(reason)].append(f"{found.name}:{number}")
