@@ -33,4 +33,8 @@ if(GPUPATH_TESTS)
   add_executable(vgpu_test vgpu_test.cpp)
   target_link_libraries(vgpu_test PRIVATE vgpu_runtime vgpu_driver doctest::doctest)
   add_test(NAME vgpu COMMAND vgpu_test)
+  add_dependencies(vgpu_test profiler_plugin)
+  add_test(NAME vgpu_profiler COMMAND vgpu_test --no-skip "--test-case=a profiler plugin*")
+  set_tests_properties(vgpu_profiler PROPERTIES
+    ENVIRONMENT NCCL_PROFILER_PLUGIN=$<TARGET_FILE:profiler_plugin>)
 endif()

@@ -4,9 +4,12 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <mutex>
 #include <random>
 #include <string>
@@ -30,6 +33,8 @@ VGPU_API NcclStatus ncclAllReduce(const void*, void*, size_t, NcclType, Reductio
 VGPU_API NcclStatus ncclAllGather(const void*, void*, size_t, NcclType, Communicator*, Stream*);
 VGPU_API NcclStatus ncclReduceScatter(const void*, void*, size_t, NcclType, Reduction,
                                       Communicator*, Stream*);
+VGPU_API NcclStatus ncclGather(const void*, void*, size_t, NcclType, int, Communicator*, Stream*);
+VGPU_API void gpupath_finish_profile();
 
 namespace {
 
@@ -43,6 +48,7 @@ Lines heard;
 
 void play_engine(int socket) {
   std::string line;
+  int transfers = 0;
   for (char c = 0; read(socket, &c, 1) == 1;) {
     if (c != '\n') {
       line += c;
@@ -54,6 +60,9 @@ void play_engine(int socket) {
     if (is("query")) answer = "-1\n";
     if (is("communicator")) answer = "4096 2\n";  // Member 2 is live too,
     if (is("fetch")) answer = "64000000\n";       // and always brings 100.
+    if (is("hosts")) answer = "2\n";
+    if (is("transfer")) answer = std::to_string(++transfers) + " 50 2 TREE LL\n";
+    if (is("ending")) answer = "1 60 160 2 160 500\n";
     if (!is("host") && !is("held")) {
       const std::lock_guard lock(heard_mutex);
       heard.push_back(line);
@@ -210,6 +219,41 @@ TEST_CASE("collectives mix a live member's values with copies for the absent one
   CHECK(events() == Lines{R"(["collective",0,0,"all_gather",25165824,0,3])"});
   ncclCommDestroy(communicator);
   CHECK(free_bytes() == kCapacityBytes);
+}
+
+// It runs alone, since the first communicator of a process decides on its plugin.
+TEST_CASE("a profiler plugin hears of each call" * doctest::skip()) {
+  std::string folder = std::filesystem::temp_directory_path() / "gpupath-XXXXXX";
+  setenv("GPUPATH_RECORD_FOLDER", mkdtemp(folder.data()), 1);
+  setenv("GPUPATH_VGPU_TIMED", "1", 1);
+  const std::array ranks{4, 5, 6};
+  gpupath_announce_communicator(ranks.data(), ranks.size(), 1);
+  Communicator* communicator = nullptr;
+  REQUIRE(ncclCommInitRank(&communicator) == ncclSuccess);
+  ncclGroupStart();
+  ncclAllGather(nullptr, nullptr, kMib, ncclBfloat16, communicator, nullptr);
+  ncclAllGather(nullptr, nullptr, kMib, ncclFloat32, communicator, nullptr);
+  ncclGroupEnd();
+  ncclGather(nullptr, nullptr, 8 * kMib, ncclFloat32, 1, communicator, nullptr);
+  ncclCommDestroy(communicator);
+  gpupath_finish_profile();
+
+  std::ifstream file(std::filesystem::directory_iterator(folder)->path());
+  Lines lines;
+  for (std::string line; std::getline(file, line);) lines.push_back(line);
+  std::filesystem::remove_all(folder);
+  const auto count = [&](const char* part) {
+    return std::ranges::count_if(
+        lines, [&](const std::string& line) { return line.find(part) != line.npos; });
+  };
+  CHECK(count(R"("rank":1,"ranks":3,"nodes":2})") == 1);
+  CHECK(count(R"("seq":0,"count":2097152,"type":"ncclInt8","root":0,"algo":"TREE")") == 1);
+  CHECK(count(R"("seq":1,"count":4194304,"type":"ncclInt8")") == 1);
+  CHECK(count(R"("Send","count":8388608,"type":"ncclFloat32","peer":1,)") == 1);
+  CHECK(count(R"("Send")") == 1);
+  CHECK(count(R"("Recv")") == 3);
+  CHECK(count(R"(160,"duration_ns":100,)") == 2);
+  CHECK(count(R"(500,"duration_ns":340,)") == 4);
 }
 
 // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)

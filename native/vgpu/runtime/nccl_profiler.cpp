@@ -5,7 +5,6 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <map>
@@ -75,7 +74,7 @@ void discard_log(int, unsigned long, const char*, int, const char*, ...) {}
 
 class Profiler {
  public:
-  Profiler(const nccl::ProfilerV5* v5, const nccl::ProfilerV4* v4) : v5_(v5), v4_(v4) {}
+  explicit Profiler(const nccl::ProfilerV5& plugin) : plugin_(plugin) {}
 
   void init(const Communicator& communicator, const std::vector<int>& ranks) {
     const int nodes = std::stoi(gpupath_ask(json::array("hosts", communicator.id).c_str()));
@@ -85,12 +84,9 @@ class Profiler {
     // Each member comes to the same hash, since its n-th communicator of a group is everyone's.
     const uint64_t hash = std::hash<std::string>()(members + std::to_string(made_[members]++));
     void* context = nullptr;
-    const int status = v5_ != nullptr
-                           ? v5_->init(&context, hash, &mask_, "", nodes, communicator.size,
-                                       communicator.member, discard_log)
-                           : v4_->init(&context, &mask_, "", hash, nodes, communicator.size,
-                                       communicator.member, discard_log);
-    if (status == nccl::kSuccess) contexts_[communicator.id].plugins = context;
+    const int status = plugin_.init(&context, hash, &mask_, "", nodes, communicator.size,
+                                    communicator.member, discard_log);
+    if (status == nccl::kSuccess) contexts_[communicator.id].handle = context;
   }
 
   void queued(const Kernel& kernel) {
@@ -106,19 +102,19 @@ class Profiler {
 
   // Communicators are finalized only now: in simulated time their kernels may outlast them.
   void finish(bool has_succeeded) {
-    if (getpid() != pid_) return;
+    if (getpid() != pid_ || is_finished_.exchange(true)) return;
     std::istringstream answer(has_succeeded ? gpupath_ask(json::array("ending").c_str()) : "");
     const std::lock_guard lock(mutex_);
     report_ends(answer);
     running_.clear();
     for (const auto& [id, context] : std::exchange(contexts_, {})) {
-      (v5_ != nullptr ? v5_->finalize : v4_->finalize)(context.plugins);
+      plugin_.finalize(context.handle);
     }
   }
 
  private:
   struct Context {
-    void* plugins = nullptr;
+    void* handle = nullptr;  // The plugin's own.
     std::map<Kind, uint64_t> sequences;
   };
 
@@ -130,16 +126,16 @@ class Profiler {
 
   void report_calls(const Kernel& kernel, const Plan& plan, Context& context) {
     reported_ns = plan.queued_ns;
-    Running& running = running_[plan.number] = {context.plugins, plan.channels};
+    Running& running = running_[plan.number] = {context.handle, plan.channels};
     const auto channels = static_cast<uint8_t>(plan.channels);
     void* group =
-        start(context.plugins, {.type = nccl::kGroup, .parent = nullptr, .rank = 0, .bytes = {}});
+        start(context.handle, {.type = nccl::kGroup, .parent = nullptr, .rank = 0, .bytes = {}});
     const auto report = [&](nccl::EventType type, const auto& fill) {
       if ((mask_ & (type | nccl::kKernelChannel)) == 0) return;
       nccl::DescriptorV5 event{
           .type = static_cast<uint64_t>(type), .parent = group, .rank = kernel.member, .bytes = {}};
       fill(event);
-      running.operations.push_back(start(context.plugins, event));
+      running.operations.push_back(start(context.handle, event));
       stop(running.operations.back());
     };
 
@@ -187,8 +183,7 @@ class Profiler {
                               .rank = 0,
                               .kernel_channel = {static_cast<uint8_t>(channel), start_ns}});
           if (handle == nullptr) continue;
-          (v5_ != nullptr ? v5_->record_state : v4_->record_state)(
-              handle, nccl::kKernelChannelEnded, &end_ns);
+          plugin_.record_state(handle, nccl::kKernelChannelEnded, &end_ns);
           stop(handle);
         }
       }
@@ -197,26 +192,20 @@ class Profiler {
 
   void* start(void* context, nccl::DescriptorV5 event) {
     void* handle = nullptr;
-    if (v5_ != nullptr) {
-      v5_->start_event(context, &handle, &event);
-      return handle;
-    }
-    nccl::DescriptorV4 older{static_cast<uint8_t>(event.type), event.parent, event.rank, {}};
-    std::copy_n(event.bytes, sizeof older.bytes, older.bytes);
-    v4_->start_event(context, &handle, &older);
+    plugin_.start_event(context, &handle, &event);
     return handle;
   }
 
   void stop(void* handle) {
-    if (handle != nullptr) (v5_ != nullptr ? v5_->stop_event : v4_->stop_event)(handle);
+    if (handle != nullptr) plugin_.stop_event(handle);
   }
 
   // NCCL's names are constants, and plugins count on that.
   const char* kept(const std::string& name) { return names_.insert(name).first->c_str(); }
 
-  const nccl::ProfilerV5* const v5_;
-  const nccl::ProfilerV4* const v4_;  // Used if there is no other.
+  const nccl::ProfilerV5& plugin_;
   const int pid_ = getpid();
+  std::atomic<bool> is_finished_ = false;
   std::mutex mutex_;  // Never held while the engine is asked.
   int mask_ = 0;
   std::map<std::string, int> made_;
@@ -234,9 +223,8 @@ Profiler* load() {
         dlopen(("libnccl-profiler-" + std::string(name) + ".so").c_str(), RTLD_NOW | RTLD_LOCAL);
   }
   if (library == nullptr) return nullptr;
-  const auto* v5 = static_cast<nccl::ProfilerV5*>(dlsym(library, "ncclProfiler_v5"));
-  const auto* v4 = static_cast<nccl::ProfilerV4*>(dlsym(library, "ncclProfiler_v4"));
-  return v5 != nullptr || v4 != nullptr ? new Profiler(v5, v4) : nullptr;
+  const auto* plugin = static_cast<nccl::ProfilerV5*>(dlsym(library, "ncclProfiler_v5"));
+  return plugin != nullptr ? new Profiler(*plugin) : nullptr;
 }
 
 // Null until the first communicator, and if there is no plugin.

@@ -1,4 +1,5 @@
-// Loads the plugin that NCCL_PROFILER_PLUGIN names, and reports to it as NCCL would.
+// Loads the plugin that NCCL_PROFILER_PLUGIN names, and reports to it as NCCL would, through
+// version 5 of the interface: groups, operations and their kernels' channels.
 #pragma once
 
 #include <span>
