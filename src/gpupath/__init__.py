@@ -9,9 +9,24 @@ from typing import TYPE_CHECKING
 from gpupath.errors import InputError
 
 if TYPE_CHECKING:
-    from gpupath.api import Prediction, collective, replay, simulate
+    from gpupath.api import (
+        ImportedCluster,
+        Prediction,
+        collective,
+        import_cluster,
+        replay,
+        simulate,
+    )
 
-__all__ = ["InputError", "Prediction", "collective", "replay", "simulate"]
+__all__ = [
+    "ImportedCluster",
+    "InputError",
+    "Prediction",
+    "collective",
+    "import_cluster",
+    "replay",
+    "simulate",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpupath.cluster import load_cluster
+from gpupath.cluster.importing.result import ImportedCluster
 from gpupath.collectives import NcclSettings
 from gpupath.collectives.sweep import SWEEP_SIZES, Sweep, sweep
 from gpupath.engine.prediction import Prediction
@@ -15,7 +16,7 @@ from gpupath.engine.replay import replay_file
 from gpupath.files import check_writable
 from gpupath.sim.options import Options
 
-__all__ = ["Prediction", "collective", "replay", "simulate"]
+__all__ = ["ImportedCluster", "Prediction", "collective", "import_cluster", "replay", "simulate"]
 
 
 class _PassOutput:
@@ -101,4 +102,28 @@ def collective(
         settings,
         sizes=SWEEP_SIZES if size_bytes is None else [size_bytes],
         collectives=collectives_on(measured, hardware, settings),
+    )
+
+
+def import_cluster(
+    paths: str | Path | Sequence[str | Path],
+    *,
+    output: str | Path,
+    gpu: str | None = None,
+    gpus_per_node: int | None = None,
+    nics: int | None = None,
+    nic_gbps: float | None = None,
+    topology: str | None = None,
+) -> ImportedCluster:
+    """`gpupath cluster import`. Writes the cluster file `output`, unless it raises InputError."""
+    from gpupath.cluster.importing.run import import_files  # No other command needs its parsers.
+
+    return import_files(
+        [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)],
+        Path(output),
+        gpu=gpu,
+        gpus_per_node=gpus_per_node,
+        nics=nics,
+        nic_gbps=nic_gbps,
+        topology=topology,
     )

@@ -42,6 +42,7 @@ def test_a_bad_list_is_refused(text, problem):
 
 def test_folding_joins_neighbours():
     assert fold_hosts(["n08", "n09", "n10", "n12", "login", "m1"]) == "n[08-10,12],login,m1"
+    assert fold_hosts(["leaf1-7", "leaf2-7", "leaf2-8"]) == "leaf[1-2]-7,leaf2-8"
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

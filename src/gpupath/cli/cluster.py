@@ -1,12 +1,14 @@
 """`gpupath cluster`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpupath.cli.output import JsonFlag, console_beside, write_json
+from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag, console_beside, write_json
+from gpupath.files import check_writable, write_atomically
 
-app = typer.Typer(help="List the preset clusters, or describe one.", no_args_is_help=True)
+app = typer.Typer(help="List the preset clusters, draw one, or import yours.", no_args_is_help=True)
 
 
 @app.command("list")
@@ -28,12 +30,55 @@ def show(
     ] = None,
     gpu: Annotated[str | None, typer.Option(metavar="KIND", help="Swap the kind of GPU.")] = None,
     json: JsonFlag = None,
+    html: HtmlFlag = None,
 ) -> None:
-    """Describe a preset, or check and describe a cluster file."""
+    """Describe and draw a preset, or a cluster file, which it checks."""
     from gpupath.cluster import load_cluster
+    from gpupath.cluster.outline import outline
     from gpupath.cluster.summary import summarise
     from gpupath.report.cluster import print_cluster
 
-    summary = summarise(load_cluster(cluster, gpus=gpus, gpu=gpu))
-    print_cluster(summary, console_beside(json))
+    loaded = load_cluster(cluster, gpus=gpus, gpu=gpu)
+    summary, drawing = summarise(loaded), outline(loaded)
+    print_cluster(summary, drawing, console_beside(json))
     write_json(summary, json)
+    if html:
+        from gpupath.report.cluster_page import render_cluster_page
+
+        write_atomically(html, render_cluster_page(summary, drawing).encode())
+
+
+@app.command("import")
+def import_cluster(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Files or folders, plain or gzip.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The cluster file to write.")
+    ],
+    gpu: Annotated[str | None, typer.Option(metavar="KIND", help="Every host's GPU.")] = None,
+    gpus_per_node: Annotated[int | None, typer.Option(metavar="N", help="GPUs a host.")] = None,
+    nics: Annotated[int | None, typer.Option(metavar="N", help="NICs a host.")] = None,
+    nic_gbps: Annotated[float | None, typer.Option(metavar="RATE", help="Of each NIC.")] = None,
+    topology: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of topology.yaml's, not its default.")
+    ] = None,
+    json: JsonFlag = None,
+) -> None:
+    """Write a cluster file from nvidia-smi, NCCL XML, ibnetdiscover, Slurm or Kubernetes."""
+    from gpupath.cluster.importing.run import import_files
+    from gpupath.report.cluster import print_import
+
+    if json and json != STDOUT:
+        check_writable(json)
+    result = import_files(
+        paths,
+        output,
+        gpu=gpu,
+        gpus_per_node=gpus_per_node,
+        nics=nics,
+        nic_gbps=nic_gbps,
+        topology=topology,
+    )
+    print_import(result, console_beside(json))
+    write_json(result, json)

@@ -13,7 +13,7 @@ MAX_NAME_LENGTH = 253  # As in DNS.
 _PLAIN = r"[^\s,\[\]\x00-\x1f\x7f-\x9f]"
 _ITEM = re.compile(rf"(?:{_PLAIN}++|\[[^\[\]]*+\])++")
 _RANGE = re.compile(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*")
-_LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,18})([^0-9]*)")
+_NUMBER = re.compile("([0-9]{1,18})")
 
 
 def expand_hosts(text: str) -> list[str]:
@@ -46,23 +46,40 @@ def expand_hosts(text: str) -> list[str]:
 
 def fold_hosts(names: Iterable[str]) -> str:
     """A short host list that expands to these names, in this order."""
-    items = []
-    for around, alike in itertools.groupby(names, _around_last_number):
-        run = list(alike)
-        if around is None or len(run) == 1:
-            items += run
-            continue
-        before, after = around
-        spans: list[list[str]] = []
-        for name in run:
-            digits = name[len(before) : len(name) - len(after)]
-            if spans and digits == f"{int(spans[-1][1]) + 1:0{len(spans[-1][0])}}":
-                spans[-1][1] = digits
-            else:
-                spans.append([digits, digits])
-        body = ",".join(first if first == last else f"{first}-{last}" for first, last in spans)
-        items.append(f"{before}[{body}]{after}")
-    return ",".join(items)
+    runs: list[_Run] = []
+    for name in names:
+        parts = _NUMBER.split(name)
+        if not (runs and runs[-1].take(parts)):
+            runs.append(_Run(parts))
+    return ",".join(map(str, runs))
+
+
+class _Run:
+    """Neighbours whose names differ in just one number."""
+
+    def __init__(self, parts: list[str]) -> None:
+        self._parts = parts  # Text and numbers in turn.
+        self._place: int | None = None
+        self._spans: list[list[str]] = []
+
+    def take(self, parts: list[str]) -> bool:
+        if len(parts) != len(self._parts):
+            return False
+        places = [place for place, part in enumerate(parts) if part != self._parts[place]]
+        if len(places) != 1 or places[0] % 2 == 0 or self._place not in (None, places[0]):
+            return False
+        self._place = places[0]
+        self._spans = self._spans or [[self._parts[self._place]] * 2]
+        digits, (first, last) = parts[self._place], self._spans[-1]
+        if digits == f"{int(last) + 1:0{len(first)}}":
+            self._spans[-1][1] = digits
+        else:
+            self._spans.append([digits, digits])
+        return True
+
+    def __str__(self) -> str:
+        body = ",".join("-".join(dict.fromkeys(span)) for span in self._spans)
+        return "".join(f"[{body}]" if n == self._place else p for n, p in enumerate(self._parts))
 
 
 def plain_name(text: str) -> str:
@@ -102,11 +119,6 @@ class HostIndex:
 def _first_label(name: str) -> str:
     label = name.lower().partition(".")[0]
     return name.lower() if label.isdigit() else label  # An address has no short form.
-
-
-def _around_last_number(name: str) -> tuple[str, str] | None:
-    match = _LAST_NUMBER.fullmatch(name)
-    return (match[1], match[3]) if match else None
 
 
 def _range(part: str, text: str) -> tuple[range, int]:

@@ -109,7 +109,12 @@ def _branches(cluster: Cluster, leaf: Ints, tier: Ints, rising: Ints) -> list[Br
         branches[at].hosts.append(Host(cluster.host_name(host), kind, shared))
     for switch in range(count):
         branches[int(group[switch])].switches.append(switch)
+    # Order them by the first host beneath each. Those with hosts were made in that order.
+    order = {at: place for place, at in enumerate(branches)}
+    above = {at: int(group[switch]) for at, switch in parent.items()}
+    for at in sorted(above, key=tier.__getitem__):
+        order[above[at]] = min(order[above[at]], order[at])
     roots: list[Branch] = []
-    for at, branch in branches.items():
-        (branches[int(group[parent[at]])].below if at in parent else roots).append(branch)
+    for at in sorted(branches, key=order.__getitem__):
+        (branches[above[at]].below if at in above else roots).append(branches[at])
     return roots

@@ -1,0 +1,78 @@
+"""From the traces that hardware leaves in a description to the keys of a host."""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gpupath.cluster.cabled import connected_sets
+from gpupath.cluster.importing.findings import Fact, Machine
+
+# A pattern over the product's name, the kind that stands for it, and whether it is that very GPU.
+_PRODUCTS = (
+    (r"gb200", "gb200", True),
+    (r"gb300", "gb200", False),
+    (r"b200", "b200", True),
+    (r"b300", "b200", False),
+    (r"gh200|h100.?nvl", "h100-96gb-hbm2e", False),
+    (r"h200.?nvl", "h200-sxm-141gb", False),
+    (r"h200", "h200-sxm-141gb", True),
+    (r"h100.?pcie|h800|h20", "h100-sxm-80gb", False),
+    (r"h100", "h100-sxm-80gb", True),
+    (r"a100.?pcie.?40gb|v100|a30", "a100-sxm-40gb", False),
+    (r"a100.?(80gb.?)?pcie|a800", "a100-sxm-80gb", False),
+    (r"a100.?sxm4.?40gb|tesla.a100", "a100-sxm-40gb", True),
+    (r"a100(.?sxm4)?.?80gb", "a100-sxm-80gb", True),
+    (r"a100", "a100-sxm-80gb", False),
+    (r"l40s", "l40s", True),
+    (r"l40?|a40|a10g?|a6000|t4", "l40s", False),
+    (r"rtx.?4090", "rtx-4090", True),
+    (r"rtx.?5090", "rtx-5090", True),
+)
+_MOST_NVLINKS = 18  # Of one GPU.
+
+# How far a NIC is from a GPU.
+BESIDE, SAME_SOCKET, OTHER_SOCKET = range(3)
+
+
+def gpu_named(text: str) -> Fact | None:
+    """The kind of the first GPU that the text names, or the nearest that gpupath knows."""
+    for pattern, kind, exact in _PRODUCTS:
+        if match := re.search(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", text.lower()):
+            return Fact(kind, "" if exact else f"the nearest known GPU to {match[0].upper()}")
+    return None
+
+
+def nvlink_between(gpus: int, links: Mapping[tuple[int, int], int]) -> Fact:
+    """From the number of NVLinks between each pair that has any, the lower GPU first."""
+    if not links:
+        return Fact("none")
+    if connected_sets(gpus, np.array(list(links))).any():
+        return Fact("none", "NVLink joins only some of the GPUs, which gpupath cannot hold")
+    if any(pair not in links for pair in itertools.combinations(range(gpus), 2)):
+        return Fact("mesh", "some pairs have no NVLink; taken as a full mesh")
+    # Behind a switch each pair shows all of a GPU's links, which then add up to more than it has.
+    return Fact("switch" if min(links.values()) * (gpus - 1) > _MOST_NVLINKS else "mesh")
+
+
+def choose_nics(distances: Sequence[int]) -> tuple[list[int], Machine]:
+    """Which NICs carry the GPUs' traffic, from each one's distance to its nearest GPU."""
+    if not distances:
+        return [], {"nics": Fact(0)}
+    nearest = min(distances)
+    used = [nic for nic, distance in enumerate(distances) if distance == nearest]
+    machine = {
+        "nics": Fact(len(used)),
+        "nic_attach": Fact("pcie-switch" if nearest == BESIDE else "cpu"),
+    }
+    if spare := len(distances) - len(used):
+        machine["spare_nics"] = Fact(
+            spare, "NICs farther from the GPUs carry none of their traffic"
+        )
+    return used, machine
+
+
+def slowest_rate(gbps: Sequence[float]) -> Fact:
+    mixed = f"its NICs run at {min(gbps):g} to {max(gbps):g} Gb/s; the slowest stands for all"
+    return Fact(min(gbps), mixed if min(gbps) < max(gbps) else "")
