@@ -81,6 +81,7 @@ SAVED = {
     "powershell": lambda text: text.encode("utf-16"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "pasted": lambda text: f"Our cluster, Monday\n\n[me ~]$ cat it\n{text.expandtabs()}[me ~]$ ",
+    "fenced": lambda text: f"```text\n{text}```\n",
     "indented": lambda text: re.sub("(?m)^(?!---)(?=.)", "    ", text),
 }
 

@@ -1,5 +1,6 @@
 """The output flags that commands share, and where each kind of output goes."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +29,8 @@ ProfileFlag = Annotated[
 
 def console_beside(json_path: Path | None) -> Console:
     """Where text for people goes: stderr when stdout carries the JSON."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII terminal lacks lines, and some names.
     return Console(stderr=json_path == STDOUT, markup=False, emoji=False, highlight=False)
 
 

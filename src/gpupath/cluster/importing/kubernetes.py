@@ -1,6 +1,7 @@
 """Node labels, from `kubectl get nodes` with `-o json`, `-o yaml` or `--show-labels`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,29 +68,35 @@ def nodes_in_table(text: str) -> list[Node]:
     return nodes
 
 
-def nodes_in(documents: list[Any]) -> list[Node]:
+def nodes_in(documents: list[Any]) -> list[Node | None]:
+    """None stands for an item that is no node."""
+
     def texts(value: Any) -> dict[str, str]:
         pairs = value.items() if isinstance(value, dict) else ()
         return {key: str(text) for key, text in pairs if isinstance(text, str | int)}
 
-    nodes = []
+    nodes: list[Node | None] = []
     for document in documents:
         items = document if isinstance(document, list) else field(document, "items")
         for item in items if isinstance(items, list) else [document]:
             name = field(item, "metadata", "name")
-            if isinstance(name, str) and item.get("kind", "Node") == "Node":
+            if isinstance(name, str) and str(item.get("kind", "node")).strip().lower() == "node":
                 labels, capacity = (
                     field(item, "metadata", "labels"),
                     field(item, "status", "capacity"),
                 )
                 nodes.append(Node(plain_name(name), texts(labels), texts(capacity)))
+            else:
+                nodes.append(None)
     return nodes
 
 
-def read(nodes: list[Node]) -> Finding:
-    nodes = list({node.name: node for node in nodes}.values())
+def read(items: Sequence[Node | None]) -> Finding:
+    nodes = list({node.name: node for node in items if node}.values())
     check_host_count(len(nodes))
     finding = Finding(FORMAT, {})
+    if others := items.count(None):
+        finding.notes.append(f"{others} of its items are no Node with a name, and were skipped")
     machines = {node.name: _machine(node) for node in nodes}
     with_gpus = [node for node in nodes if machines[node.name].keys() & {"gpu", "gpus"}]
     if 0 < len(with_gpus) < len(nodes):

@@ -160,6 +160,8 @@ def _build(format_name: str, entries: list[_Entry], facts: dict[str, object]) ->
             finding.switches[entry.name], children[entry.name] = Switch(hosts=nodes), below
         else:
             finding.blocks[entry.name] = nodes
+        if not nodes and not below:
+            finding.notes.append(f"{entry.name} has no nodes and no children")
         if not below:
             finding.hosts |= {node: {} for node in nodes}
             check_host_count(len(finding.hosts), entry.line)

@@ -20,7 +20,8 @@ FORMATS = (
     "`nvidia-smi topo -m`, NCCL's topology XML, `ibnetdiscover`, Slurm's topology.conf or "
     "topology.yaml, or `kubectl get nodes` with -o json, -o yaml or --show-labels"
 )
-_COLOUR = re.compile(r"(?:\x1b|\^\[)\[[0-9;?]{0,40}[A-Za-z]")
+# Colour codes, raw or as `cat -v` shows them, and the fences of a Markdown paste.
+_DECORATION = re.compile(r"(?:\x1b|\^\[)\[[0-9;?]{0,40}[A-Za-z]|^```\w*", re.MULTILINE)
 
 
 @dataclass
@@ -73,7 +74,7 @@ def read_text(text: str, subnet: ibnetdiscover.Subnet, topology: str | None) -> 
         content = documents.read(text)
         if topologies := slurm.topologies_in(content):
             return slurm.read_yaml(topologies, topology)
-        if nodes := kubernetes.nodes_in(content):
+        if any(nodes := kubernetes.nodes_in(content)):
             return kubernetes.read(nodes)
     return None
 
@@ -105,4 +106,4 @@ def _text(path: Path) -> str:
     if len(data) > MAX_INPUT_BYTES:
         raise BadInput(f"it holds over {format_bytes(MAX_INPUT_BYTES)}; import a part of it")
     text = data.decode(json.detect_encoding(data), errors="replace")
-    return _COLOUR.sub("", re.sub(r"\r+\n?", "\n", text)).replace("\xa0", " ")
+    return _DECORATION.sub("", re.sub(r"\r+\n?", "\n", text)).replace("\xa0", " ")
