@@ -12,7 +12,10 @@ def test_the_command_line_starts_without_heavy_libraries():
 
 
 def test_the_public_names():
-    assert gpupath.__all__ == ["ImportedCluster", "InputError", "Prediction", "collective", "import_cluster", "replay", "simulate"]
+    assert gpupath.__all__ == [
+        *("Comparison", "Explanation", "ImportedCluster", "InputError", "Prediction"),
+        *("collective", "compare", "explain", "import_cluster", "replay", "simulate"),
+    ]
     assert all(callable(getattr(gpupath, name)) for name in gpupath.__all__)
 
 

@@ -10,19 +10,27 @@ from gpupath.errors import InputError
 
 if TYPE_CHECKING:
     from gpupath.api import (
+        Comparison,
+        Explanation,
         ImportedCluster,
         Prediction,
         collective,
+        compare,
+        explain,
         import_cluster,
         replay,
         simulate,
     )
 
 __all__ = [
+    "Comparison",
+    "Explanation",
     "ImportedCluster",
     "InputError",
     "Prediction",
     "collective",
+    "compare",
+    "explain",
     "import_cluster",
     "replay",
     "simulate",

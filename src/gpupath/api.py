@@ -15,8 +15,23 @@ from gpupath.engine.profile import collectives_on, load_profiles
 from gpupath.engine.replay import replay_file
 from gpupath.files import check_writable
 from gpupath.sim.options import Options
+from gpupath.trace import compare as comparing
+from gpupath.trace import explain as explaining
+from gpupath.trace.compare import Comparison
+from gpupath.trace.explanation import Explanation
 
-__all__ = ["ImportedCluster", "Prediction", "collective", "import_cluster", "replay", "simulate"]
+__all__ = [
+    "Comparison",
+    "Explanation",
+    "ImportedCluster",
+    "Prediction",
+    "collective",
+    "compare",
+    "explain",
+    "import_cluster",
+    "replay",
+    "simulate",
+]
 
 
 class _PassOutput:
@@ -80,6 +95,21 @@ def simulate(
 def replay(recording: str | Path, *, profiles: Sequence[str | Path] = ()) -> Prediction:
     """`gpupath replay`."""
     return replay_file(Path(recording), [Path(profile) for profile in profiles]).prediction
+
+
+def explain(
+    paths: str | Path | Sequence[str | Path], *, cluster: str | Path | None = None
+) -> Explanation:
+    """`gpupath trace`. Input that shows nothing raises InputError; a fault is a result."""
+    listed = [paths] if isinstance(paths, str | Path) else paths
+    return explaining.explain(
+        list(map(Path, listed)), str(cluster) if cluster else None
+    ).explanation
+
+
+def compare(a: str | Path, b: str | Path, *, steps: float | None = None) -> Comparison:
+    """`gpupath compare`."""
+    return comparing.compare(Path(a), Path(b), steps=steps)
 
 
 def collective(

@@ -51,11 +51,6 @@ ROWS = [
     (2, f"{DEEPSPEED} --zero 0", [0.82]),
     (8, f"{DEEPSPEED} --model 1b --zero 1 --micro-batch 4", [30.89]),
     (8, f"{DEEPSPEED} --model 7b --zero 2 --accumulation 2", [43.96]),
-    (
-        8,
-        f"{DEEPSPEED} --model 13b --zero 3 --ac full --micro-batch 2 --seq 4096 --steps 3",
-        [48.24],
-    ),
     (4, f"{MOE} --steps 2", [0.56]),
     (8, f"{MOE} --model 7b --seq 4096 --batch 2 --show-load", [37.78]),
     (32, f"{MOE} --model 7b --ep 16 --seq 4096 --batch 4 --ac full --show-load", [21.06]),
@@ -105,6 +100,18 @@ def test_a_workload_runs_in_its_known_memory(run, gpus, line, peaks_gib):
     assert result["step_time_s"] > 0
     found_gib = [rank["peak_reserved_bytes"] / GIB for rank in result["by_rank"]]
     assert found_gib == pytest.approx(peaks_gib, rel=0.02, abs=0.03)
+
+
+def test_zero_3_reserves_more_when_its_host_runs_ahead(run, tmp_path):
+    """Blocks that another stream has used are free only once the GPU is past them. The other
+    virtual CUDA's GPU was never behind, as ours is not on a very slow host."""
+    slow = tmp_path / "slow.toml"
+    slow.write_text('version = 1\n[[hosts]]\nlike = "dgx-h100"\ncpu_speed = 0.05\n')
+    line = f"{DEEPSPEED} --model 13b --zero 3 --ac full --micro-batch 2 --seq 4096 --steps 3"
+    ahead, behind = run(8, line), run(8, f"--cluster {slow} {line}")
+    assert behind["peak_reserved_bytes"] / GIB == pytest.approx(48.24, rel=0.02)
+    assert ahead["peak_allocated_bytes"] == behind["peak_allocated_bytes"]
+    assert ahead["peak_reserved_bytes"] > behind["peak_reserved_bytes"]
 
 
 def test_llama_8b_with_no_recomputation_runs_out_in_its_first_step(run):

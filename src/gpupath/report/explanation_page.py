@@ -30,7 +30,7 @@ _OP_COLOURS = {
 _OTHER_OPS = "#8b93a1"
 
 
-def render_page(explained: Explained) -> str:
+def figures_of(explained: Explained) -> dict[str, Figure]:
     explanation = explained.explanation
     drawn = {
         "pairs": _pairs(explained),
@@ -41,12 +41,16 @@ def render_page(explained: Explained) -> str:
         "links": _links(explanation),
         "benchmarks": _benchmarks(explanation),
     }
+    return {name: figure for name, figure in drawn.items() if figure}
+
+
+def render_page(explained: Explained) -> str:
     return render(
         "explanation.html",
-        {name: figure for name, figure in drawn.items() if figure},
-        explanation=explanation,
+        figures_of(explained),
+        explanation=explained.explanation,
         wording=wording,
-        listings=wording.listings(explanation, _ROWS),
+        listings=wording.listings(explained.explanation, _ROWS),
     )
 
 

@@ -56,6 +56,10 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _share(share: float) -> str:
+    return "under 1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
 def _shown(value: float | None, show: Callable[[float], str]) -> str:
     return "unknown" if value is None else show(value)
 
@@ -70,15 +74,15 @@ def traffic_points(explanation: Explanation) -> list[str]:
         )
         if summary.assumed_share:
             points.append(
-                f"{summary.assumed_share:.0%} of those bytes rest on an assumed ring or split. "
+                f"{_share(summary.assumed_share)} of those bytes rest on an assumed ring or split. "
                 "NCCL's log gives the real one, under NCCL_DEBUG_SUBSYS=INIT,COLL,TUNING,GRAPH."
             )
     if locality := explanation.locality:
         assumed = "" if explanation.cluster else ", if GPUs of one number share a rail"
         points.append(
-            f"{locality.nvlink_share:.0%} of the bytes stay in a host or NVLink domain, "
-            f"{locality.rail_share:.0%} stay on a rail, and {locality.spine_share:.0%} reach the "
-            f"spine{assumed * (locality.nvlink_share < 1)}."
+            f"{_share(locality.nvlink_share)} of the bytes stay in a host or NVLink domain, "
+            f"{_share(locality.rail_share)} stay on a rail, and {_share(locality.spine_share)} "
+            f"reach the spine{assumed * (locality.nvlink_share < 1)}."
         )
         points.append(_fabric_need(explanation))
     if activity := explanation.activity:
@@ -86,7 +90,7 @@ def traffic_points(explanation: Explanation) -> list[str]:
             f"Over {format_seconds(activity.span_s)}, bursts reach {activity.peak_over_mean:.1f} "
             f"times the mean rate, and the longest gap is {format_seconds(activity.longest_gap_s)}."
         )
-    return points
+    return [point[0].upper() + point[1:] for point in points]
 
 
 def _fabric_need(explanation: Explanation) -> str:
@@ -99,6 +103,8 @@ def _fabric_need(explanation: Explanation) -> str:
     ratio = locality.tolerable_oversubscription
     if ratio is None:
         return need + "It needs no spine."
+    if ratio > 32:
+        return need + "It hardly needs a spine."
     return (
         need + f"Uplinks at {max(ratio, 1):.1f}:1 oversubscription would be no busier than its NIC."
     )

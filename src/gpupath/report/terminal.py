@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from rich.console import Console
 from rich.padding import Padding
+from rich.segment import Segments
 from rich.table import Table
 
+_WIDEST = 160
 # A log's text could otherwise move the cursor, set the title or turn a line around.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -26,14 +28,17 @@ def printable(text: str) -> str:
 
 def print_section(title: str, table: Table, console: Console) -> None:
     console.print(f"\n{title}", style="bold")
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    padded = Padding(table, (0, 0, 0, 2), expand=False)
+    # On a narrow screen the lines wrap, which is better than losing a column.
+    wide = console.options.update_width(_WIDEST)
+    console.print(Segments(console.render(padded, wide)), crop=False)
 
 
 def print_listing(listing: Listing, console: Console) -> None:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for index, name in enumerate(listing.header):
         justify_left = index < listing.text_columns
-        table.add_column(name, justify="left" if justify_left else "right", no_wrap=index > 0)
+        table.add_column(name, justify="left" if justify_left else "right", no_wrap=True)
     for row in listing.rows:
         table.add_row(*map(printable, row))
     print_section(listing.title, table, console)

@@ -26,6 +26,9 @@ _USUAL_CAUSES = (
 )
 # These show every call, and so show where a rank stopped, but not whether a call ended.
 _ONLY_ENQUEUED = (Source.NCCL_LOG, Source.PLUGIN)
+_MOST_HUBS = 8
+
+_Operation = tuple[Lane, int]  # With its column.
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class _Front:
     row: int
 
     @property
-    def operation(self) -> tuple[Lane, int]:
+    def operation(self) -> _Operation:
         return self.lane, self.column
 
     @property
@@ -69,7 +72,7 @@ class Waits:
         for lane in job.lanes:
             if lane.group.source == source:
                 self._find_fronts(lane)
-        self._waiters: dict[tuple[Lane, int], list[int]] = defaultdict(list)
+        self._waiters: dict[_Operation, list[int]] = defaultdict(list)
         for rank, front in sorted(self.fronts.items()):
             self._waiters[front.operation].append(rank)
         self._awaited = {operation: self._find_awaited(*operation) for operation in self._waiters}
@@ -176,7 +179,7 @@ class Waits:
         found = [each for each in evidence if each]
         return Finding("missing_rank", culprits, summary, found, [LOOK_AT_STACK, _USUAL_CAUSES])
 
-    def _last_call(self, rank: int, operations: list[tuple[Lane, int]]) -> Evidence | None:
+    def _last_call(self, rank: int, operations: list[_Operation]) -> Evidence | None:
         for lane, _ in operations:
             for place, member in lane.members.items():
                 if lane.rank(place) != rank:
@@ -187,37 +190,31 @@ class Waits:
                     return self._job.cite(shows, lane, place, int(member.column.argmax()))
         return None
 
-    def _cite_wait(self, operation: tuple[Lane, int]) -> Evidence:
+    def _cite_wait(self, operation: _Operation) -> Evidence:
         waiters = self._waiters[operation]
         front = self.fronts[waiters[0]]
         shows = f"{name_ranks(waiters)} waited in {name_operation(*operation, self._job.table)}"
         return self._job.cite(shows, front.lane, front.place, front.row)
 
     def deadlock(self) -> Finding | None:
-        """Operations that wait for each other's members. The smallest party came out of order."""
+        """Operations that wait for each other's members. The smallest party that lies on every
+        loop came out of order."""
         needs = {
             operation: {
                 self.fronts[r].operation for r in each.behind | each.held if r in self.fronts
             }
             for operation, each in self._awaited.items()
         }
-        while True:  # What is left at the end lies on a loop, or between two.
-            needed = {other for others in needs.values() for other in others}
-            kept = {
-                key: others & needs.keys()
-                for key, others in needs.items()
-                if others and key in needed
-            }
-            if kept == needs:
-                break
-            needs = kept
-        if not needs:
+        if not (needs := _loops(needs)):
             return None
-        sizes = Counter({operation: len(self._waiters[operation]) for operation in needs})
-        fewest = [operation for operation in needs if sizes[operation] == min(sizes.values())]
+        sizes = {operation: len(self._waiters[operation]) for operation in needs}
+        needed = Counter(other for others in needs.values() for other in others)
+        hubs = sorted(needs, key=lambda each: -needed[each] - len(needs[each]))[:_MOST_HUBS]
+        keys = [hub for hub in hubs if not _loops(needs | {hub: set()})] or list(needs)
+        fewest = [key for key in keys if sizes[key] == min(sizes[other] for other in keys)]
         culprits = {rank for operation in fewest for rank in self._waiters[operation]}
         evidence = [
-            self._cite_wait(operation) for operation in sorted(needs, key=sizes.__getitem__)
+            self._cite_wait(operation) for operation in dict.fromkeys([*fewest, *hubs])
         ]
         summary = sentence(
             "the ranks wait for each other: " + ", and ".join(e.shows for e in evidence[:3])
@@ -236,11 +233,23 @@ class Waits:
             # In a job that runs, some members see an operation end before others do.
             return State.STUCK in states and (has_failed or State.DONE not in states)
 
-        def waits_on(operation: tuple[Lane, int]) -> int:
+        def waits_on(operation: _Operation) -> int:
             return len(self._awaited[operation].behind | self._awaited[operation].held)
 
         stuck = [operation for operation in self._awaited if is_stuck(*operation)]
         return [self._cite_wait(operation) for operation in sorted(stuck, key=waits_on)[:4]]
+
+
+def _loops(needs: dict[_Operation, set[_Operation]]) -> dict[_Operation, set[_Operation]]:
+    """What lies on a loop, or between two."""
+    while True:
+        needed = {other for others in needs.values() for other in others}
+        kept = {
+            key: others & needs.keys() for key, others in needs.items() if others and key in needed
+        }
+        if kept == needs:
+            return needs
+        needs = kept
 
 
 def is_few(ranks: int, world_size: int) -> bool:

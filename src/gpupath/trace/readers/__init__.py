@@ -27,9 +27,8 @@ from gpupath.trace.readers.watchdog import Watchdog
 
 UNKNOWN_KIND = "it is of no kind that trace reads"
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n\w+\n[(p]")
-# A document of JSON starts a line, though a prompt or a title may stand above it.
-_DOCUMENT = re.compile(rb'^(?:\xef\xbb\xbf)?\s*(\[?\s*\{\s*")', re.MULTILINE)
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(dp0\n|\}q\0|c[\w.]+\n\w+\n[(pq]")
+_DOCUMENT = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*(\[?\s*\{\s*")', re.MULTILINE)
 _KINETO = re.compile(rb'"(traceEvents|schemaVersion)"\s*:')
 _DUMP = re.compile(rb'"(pg_config|pg_status|collective_seq_id)"\s*:')
 _RAS = re.compile(rb'"communicators"\s*:')
@@ -56,7 +55,7 @@ class _Readers:
             self._read_pickle(found, file)
         elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise Unreadable("it is UTF-16; save it as UTF-8")
-        elif head.startswith(_BINARY) or head[8:10] == b'{"':  # The last is safetensors.
+        elif head.startswith(_BINARY) or head[4:10] == b'\0\0\0\0{"':  # The last is safetensors.
             raise Unreadable(UNKNOWN_KIND)
         elif not self._read_document(found, file, head):
             read_text(found, file, self._line_readers, self._gathered)
@@ -75,27 +74,24 @@ class _Readers:
             raise Unreadable(UNKNOWN_KIND) from None
 
     def _read_document(self, found: Input, file: int, head: bytes) -> bool:
-        document = _DOCUMENT.search(head)
-        if not document or b" NCCL INFO " in head[: document.start()]:
+        kinds = (_KINETO, _DUMP, _RAS, _STACKS, _SNAPSHOT)
+        key = next(filter(None, (kind.search(head) for kind in kinds)), None)
+        if not key or (start := _start_of_document(head, key.start())) is None:
             return False
-
-        def content() -> bytes:
-            data = found.whole()[document.start(1) :]
-            return data[: max(data.rfind(b"}"), data.rfind(b"]")) + 1]
-
-        if _KINETO.search(head):
-            found.stream.read(document.start(1))
+        found.stream.read(start)
+        if key.re is _KINETO:
             self._kineto.read(found, file)
-        elif _DUMP.search(head):
-            self._dumps.read(found, file, content(), is_pickle=False)
-        elif _RAS.search(head):
-            self._ras.read_json(content(), file)
-        elif _STACKS.search(head):
-            self._stacks.read_json(content(), file)
-        elif _SNAPSHOT.search(head):
-            read_snapshot(content(), file, self._gathered)
+            return True
+        data = found.whole()
+        data = data[: max(data.rfind(b"}"), data.rfind(b"]")) + 1]
+        if key.re is _DUMP:
+            self._dumps.read(found, file, data, is_pickle=False)
+        elif key.re is _RAS:
+            self._ras.read_json(data, file)
+        elif key.re is _STACKS:
+            self._stacks.read_json(data, file)
         else:
-            return False
+            read_snapshot(data, file, self._gathered)
         return True
 
     def finish(self) -> None:
@@ -109,6 +105,17 @@ class _Readers:
                 finish()
             except Unreadable as error:
                 self._gathered.skipped[str(error)].append("a record")
+
+
+def _start_of_document(head: bytes, key: int) -> int | None:
+    """Of the JSON that holds a key. It starts a line, and a prompt or title may stand above it."""
+    if b" NCCL INFO " in head[:key]:
+        return None
+    for document in _DOCUMENT.finditer(head, 0, key + 1):
+        line, ends, _ = head[document.start(1) : key].partition(b"\n")
+        if not (ends and line.rstrip().endswith(b"}")):
+            return document.start(1)
+    return None
 
 
 def gather(paths: Sequence[Path], progress: Callable[[str], None]) -> Gathered:

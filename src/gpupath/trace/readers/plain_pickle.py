@@ -1,6 +1,7 @@
 """Reads pickles of plain data. Any opcode that could name, build or call something is refused
 before a byte is unpickled."""
 
+import contextlib
 import pickle
 import pickletools
 import re
@@ -22,11 +23,16 @@ _PLAIN_OPCODES = (
 )
 _PLAIN = re.compile(rb"(?:%s)*+" % b"|".join(_PLAIN_OPCODES), re.DOTALL)
 _RUNS_CODE = {"GLOBAL", "STACK_GLOBAL", "INST", "OBJ", "REDUCE", "EXT1", "EXT2", "EXT4", "PERSID"}
-_NAMES = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
 
 
 class RefusedPickle(InputError):
     pass
+
+
+def _runs_code(data: bytes) -> bool:
+    with contextlib.suppress(ValueError):
+        return any(opcode.name in _RUNS_CODE for opcode, *_ in pickletools.genops(data))
+    return False
 
 
 def load_plain(data: bytes, name: str) -> object:
@@ -36,12 +42,13 @@ def load_plain(data: bytes, name: str) -> object:
         if data[at : at + 1] != pickle.BINUNICODE:
             break
         at = min(at + 5 + int.from_bytes(data[at + 1 : at + 5], "little"), len(data))
-    if at < len(data) and _NAMES.get(data[at]) in _RUNS_CODE:
+    is_plain = data[at : at + 1] == pickle.STOP
+    if not is_plain and _runs_code(data):
         raise RefusedPickle(
             f"{name} is a pickle that names a class or function, which no Flight Recorder dump "
             "does; it was refused, and nothing in it was run"
         )
-    if data[at : at + 1] != pickle.STOP:
+    if not is_plain:
         raise Unreadable("it is a pickle that is cut, damaged or no Flight Recorder dump")
     try:
         return pickle.loads(data)
