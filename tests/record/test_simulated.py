@@ -127,3 +127,58 @@ def test_recording_changes_no_result_and_logs_the_simulated_durations(sim, examp
     assert Counter(op["duration_ns"] for op in operations(lines)) == Counter(
         round(span["dur"] * 1000) for span in spans
     )
+
+
+SMALL_DDP = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("nccl")
+    layers = (torch.nn.Linear(1024, 1024, device="cuda") for _ in range(4))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=6)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    while True:
+        loss = model(torch.ones(8, 1024, device="cuda")).sum()
+        loss.backward()
+        dist.all_reduce(loss.detach())
+        optimizer.step()
+"""
+
+
+def traced_step(folder, *words, source=None):
+    """What one more step adds to `trace`'s `ops`, and `sim`'s `ops`."""
+    totals = []
+    for steps in (2, 3):
+        run = record_sim(folder / str(steps), "--steps", steps, *words, source=source)
+        command = [GPUPATH, "trace", run.folder, "--json", "-"]
+        traced = json.loads(subprocess.check_output(command, timeout=120))
+        assert traced["world_size"] == run.result["world_size"]
+        assert traced["diagnosis"]["kind"] == "none"
+        totals.append(traced["ops"])
+    fewer, more = totals
+    added = {
+        op: {key: total[key] - fewer[op][key] for key in ("count", "bytes")}
+        for op, total in more.items()
+    }
+    assert run.result["ops"]
+    return {op: total for op, total in added.items() if total["count"]}, run.result["ops"]
+
+
+def test_a_traced_step_of_ddp_is_the_simulated_one(tmp_path):
+    traced, simulated = traced_step(tmp_path, "--gpus", 16, "train.py", source=SMALL_DDP)
+    assert traced == simulated
+    assert traced["all_reduce"]["bytes"] == 4 * (4 * 1025 * 1024 + 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("flags", "script", "arguments"),
+    [
+        ("--gpus 16", "fsdp_llama.py", ""),
+        ("--gpus 16", "ddp_resnet_like.py", "--batch 8"),
+        ("--gpus 4 --live all", "fsdp_llama.py", "--tp 2 --layers 1"),
+    ],
+)
+def test_a_traced_step_of_an_example_is_the_simulated_one(
+    tmp_path, examples, flags, script, arguments
+):
+    traced, simulated = traced_step(tmp_path, *flags.split(), examples / script, *arguments.split())
+    assert traced == simulated
