@@ -66,12 +66,13 @@ void Ledger::on(const Enqueued& event) {
     ++unfollowed_;
     return;
   }
-  const bool is_to_self = !event.is_collective && event.peer == event.member.rank;
+  const bool may_be_silent =
+      !event.is_collective && (event.peer == event.member.rank || event.count == 0);
   open_.emplace_hint(open_.end(), event.id,
                      Operation{.member = event.member,
                                .channels = event.channels,
                                .is_collective = event.is_collective,
-                               .is_to_self = is_to_self,
+                               .may_be_silent = may_be_silent,
                                .heard_at = now_,
                                .is_partial = is_batch_partial_,
                                .end_time_ns = event.time_ns});
@@ -151,7 +152,7 @@ bool Ledger::settle(uint64_t id, Operation& operation, bool is_last_chance) {
   if (has_all_channels) {
     is_over = operation.open_flows == 0 ? is_quiet_for(kGrace) : is_quiet_for(kPatience);
   } else if (operation.begun == 0 || operation.is_partial) {
-    is_over = (is_overtaken || operation.is_to_self) && is_quiet_for(kPatience);
+    is_over = (is_overtaken || operation.may_be_silent) && is_quiet_for(kPatience);
   } else if (!operation.is_collective && !is_running) {
     is_over = is_quiet_for(kPatience);  // A send may use fewer channels than NCCL announced.
   } else if (!operation.is_start_written) {

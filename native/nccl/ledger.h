@@ -31,7 +31,7 @@ class Ledger {
     Member member;
     int channels;
     bool is_collective;
-    bool is_to_self;
+    bool may_be_silent;  // It moves nothing between GPUs, so no channel need report.
     Moment heard_at;
     int begun = 0;
     int ended = 0;

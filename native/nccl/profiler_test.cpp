@@ -227,7 +227,7 @@ TEST_CASE("a killed process leaves its ended, stuck and waiting operations apart
   const Job job(
       [](Nccl& nccl) {
         static void* context = nccl.init(1, 0, 2, 1);
-        nccl.send(context, 1, 0, 1);  // Nothing runs for it.
+        nccl.send(context, 1, 4, 1);  // No channel reports on it.
         nccl.run_channel(context, nccl.send(context, 1, 8, 0xA5), 0, 10,
                          20);  // Uninitialised channels.
         void* stuck = nccl.all_reduce(context, 0, 1, 2);

@@ -162,6 +162,17 @@ def traced_step(folder, *words, source=None):
     return {op: total for op, total in added.items() if total["count"]}, run.result["ops"]
 
 
+def test_a_simulated_job_s_log_is_whole(tmp_path):
+    run = record_sim(tmp_path, "--gpus", 16, "--steps", 2, "train.py", source=SMALL_DDP)
+    [lines] = run.logs()
+    step = run.result["ops"]["all_reduce"]
+    last = operations(lines)[-step["count"] :]
+    assert sum(4 * op["count"] for op in last) == step["bytes"]
+    assert all(op["duration_ns"] > 0 for op in last)
+    assert lines[-1]["event"] == "close"
+
+
+@pytest.mark.full
 def test_a_traced_step_of_ddp_is_the_simulated_one(tmp_path):
     traced, simulated = traced_step(tmp_path, "--gpus", 16, "train.py", source=SMALL_DDP)
     assert traced == simulated

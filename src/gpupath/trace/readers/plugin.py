@@ -1,7 +1,9 @@
 """Logs of our own profiler plugin. docs/recording.md has the format."""
 
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import msgspec
 
@@ -24,7 +26,7 @@ class _Line(msgspec.Struct):
     world_size: int | None = None
     simulated: bool = False
     event: str = ""
-    id: int = 0
+    id: Annotated[int, msgspec.Meta(ge=0, lt=1 << 56)] = 0
     comm: str = ""
     name: str | None = None
     rank: int = 0
@@ -51,6 +53,8 @@ class _Log:
     seats: dict[tuple[str, int], Seat] = field(default_factory=dict)
     collectives: Counter[Seat] = field(default_factory=Counter)
     open: dict[int, tuple[Seat, int]] = field(default_factory=dict)  # By id: the seat and the row.
+    ids: dict[Seat, "array[int]"] = field(default_factory=lambda: defaultdict(lambda: array("q")))
+    closed_ns: dict[str, int] = field(default_factory=dict)  # By communicator.
     latest_ns: int = 0
     dropped: int = 0
 
@@ -62,6 +66,8 @@ class Plugin:
         self._gathered = gathered
         self._logs: list[_Log] = []
         self._is_simulated = False
+        # What others sent for a process, by its operation's id and the peer.
+        self._relayed: dict[Process, Counter[tuple[int, int]]] = defaultdict(Counter)
 
     def is_midway(self, file: int) -> bool:
         return bool(self._logs) and self._logs[-1].file == file
@@ -96,6 +102,11 @@ class Plugin:
             if record.duration_ns and record.time_ns > 0:
                 seat.rows.start_ns[row] = record.time_ns - record.duration_ns
             seat.network_bytes.update(record.net_bytes)
+        elif record.event == "relay":
+            relayed = self._relayed[Process(log.process.host, record.pid)]
+            relayed.update({(record.id, peer): sent for peer, sent in record.net_bytes.items()})
+        elif record.event == "close":
+            log.closed_ns[record.comm] = log.latest_ns
 
     def _begin(self, header: _Line, file: int) -> None:
         if (header.gpupath_log or 0) > VERSION:
@@ -135,8 +146,16 @@ class Plugin:
             duration_ns=UNKNOWN,
         )
         log.open[record.id] = (seat, len(seat.rows) - 1)
+        log.ids[seat].append(record.id)
         if record.algo:
             seat.choices[index][Choice(record.algo)] += 1
+
+    def _add_relayed_bytes(self, log: _Log) -> None:
+        if relayed := self._relayed.pop(log.process, None):
+            seat_of = {number: seat for seat, ids in log.ids.items() for number in ids}
+            for (number, peer), sent_bytes in relayed.items():
+                if number in seat_of:
+                    seat_of[number].network_bytes[peer] += sent_bytes
 
     def finish(self) -> None:
         gathered = self._gathered
@@ -144,8 +163,9 @@ class Plugin:
             gathered.warnings.append("This is a simulated job's record: its times are modelled.")
         dropped = [log for log in self._logs if log.dropped]
         for log in self._logs:
+            self._add_relayed_bytes(log)
             for seat, row in log.open.values():
-                open_ns = log.latest_ns - seat.rows.start_ns[row]
+                open_ns = log.closed_ns.get(str(seat.key), log.latest_ns) - seat.rows.start_ns[row]
                 if open_ns >= _LEAST_HANG_NS and not dropped and not self._is_simulated:
                     seat.rows.state[row] = (
                         State.STUCK if open_ns >= _SURE_HANG_NS else State.WAITING
