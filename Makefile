@@ -23,7 +23,8 @@ test: lint native-test
 
 test-full: test frameworks
 	pytest -m full
-	for name in accuracy collective_model flow_engine record_cost sim_scale sim_speed torchtitan_rows; do \
+	for name in accuracy collective_model flow_engine record_cost sim_scale sim_speed \
+		torchtitan_rows trace_speed; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
 gpu-test: build
@@ -68,6 +69,10 @@ $(VENV)/.tools: requirements-dev.txt
 build/frameworks/.ready: examples/requirements.txt | $(VENV)/.tools
 	python scripts/borrowing_venv.py $(@D) -r $<
 	cd $(@D) && bin/python $(CURDIR)/examples/titan/make_assets.py >&2
+	touch $@
+
+build/hta/.ready: | $(VENV)/.tools
+	python scripts/borrowing_venv.py $(@D) HolisticTraceAnalysis==0.5.0 'pandas<3'
 	touch $@
 
 build/oldest/.ready:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parent.parent
 GPUPATH = str(Path(sys.executable).with_name("gpupath"))
@@ -31,6 +33,33 @@ def private_cache():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(ROOT / "build" / "test-cache"))
         yield
+
+
+@pytest.fixture(scope="module")
+def open_page():
+    """Opens a file in Chromium. A script's error, or a request to the network, fails the test."""
+    names = ("chromium", "chromium-browser", "google-chrome")
+    chromium = next(filter(None, map(shutil.which, names)), None)
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        problems = []
+
+        def visit(path):
+            page = browser.new_page()
+            page.on("pageerror", problems.append)
+            page.on("request", lambda r: r.url.startswith("http") and problems.append(r.url))
+            page.goto(path.as_uri())
+            page.wait_for_function(
+                "!window.Plotly || [...document.querySelectorAll('section > div[id]')]"
+                ".every(plot => plot.querySelector('.main-svg'))"
+            )
+            assert problems == []
+            return page
+
+        yield visit
+        browser.close()
 
 
 @pytest.fixture(scope="session")

@@ -15,9 +15,6 @@ from gpupath.report.cluster import print_cluster
 from gpupath.report.cluster_page import render_cluster_page
 
 MADE = Path(__file__).with_name("topologies")
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 
 
 def imported(path, folder):
@@ -62,24 +59,17 @@ def test_every_host_of_every_example_is_drawn_once(examples):
         assert page.count('class="host"') == len(cluster.hosts.kind) * bool(cluster.fabric.switches)
 
 
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="no Chromium on PATH")
-def test_the_page_draws_hundreds_of_hosts_apart_and_keeps_names_as_text(tmp_path):
+def test_the_page_draws_hundreds_of_hosts_apart_and_keeps_names_as_text(tmp_path, open_page):
     lines = [f"SwitchName=leaf{n} Nodes=r{n}n[01-24]" for n in range(24)]
     lines += ["SwitchName=<script>document.title=1</script> Switches=leaf[0-23]"]
     (tmp_path / "in").write_text("\n".join(lines))
     cluster = imported(tmp_path / "in", tmp_path)
     (tmp_path / "c.html").write_text(render_cluster_page(summarise(cluster), outline(cluster)))
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-        problems = []
-        page.on("pageerror", problems.append)
-        page.on("request", lambda r: r.url.startswith("http") and problems.append(r.url))
-        page.goto((tmp_path / "c.html").as_uri())
-        assert page.title() == "gpupath: c"
-        assert page.inner_text("#counts").startswith("576 hosts")
-        assert "<script>" in page.inner_text("#fabric")
-        boxes = page.eval_on_selector_all(".host", "all => all.map(e => e.getBoundingClientRect())")
-        assert len({(box["x"] // 12, box["y"] // 12) for box in boxes}) == 576
-        page.locator(".switch").first.hover()
-        assert page.locator(".cable.lit").count() == 24
-        assert problems == []
+    page = open_page(tmp_path / "c.html")
+    assert page.title() == "gpupath: c"
+    assert page.inner_text("#counts").startswith("576 hosts")
+    assert "<script>" in page.inner_text("#fabric")
+    boxes = page.eval_on_selector_all(".host", "all => all.map(e => e.getBoundingClientRect())")
+    assert len({(box["x"] // 12, box["y"] // 12) for box in boxes}) == 576
+    page.locator(".switch").first.hover()
+    assert page.locator(".cable.lit").count() == 24

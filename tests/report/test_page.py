@@ -14,30 +14,6 @@ from gpupath.engine.replay import replay_file
 from gpupath.report.page import render_page
 from gpupath.units import GIB, format_seconds
 
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
-
-
-@pytest.fixture(scope="module")
-def open_page():
-    if not CHROMIUM and not os.environ.get("CI"):
-        pytest.skip("no Chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        problems = []
-
-        def visit(path):
-            page = browser.new_page()
-            page.on("pageerror", problems.append)
-            page.on("request", lambda r: r.url.startswith("http") and problems.append(r.url))
-            page.goto(path.as_uri())
-            page.wait_for_selector("#memory .scatterlayer path", state="attached")
-            assert problems == []
-            return page
-
-        yield visit
-        browser.close()
 
 
 def test_the_page_leads_with_the_answer_and_draws_offline(llama, open_page):

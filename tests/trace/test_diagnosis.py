@@ -118,7 +118,10 @@ def test_a_straggler_is_told_from_the_ranks_that_it_makes_late(jobs, verdict, tm
     [
         (lambda rank, group, step: 3000, ("none", [])),
         (lambda rank, group, step: 3000 + 9000 * (step % 4 != rank % 4), ("none", [])),
-        (lambda rank, group, step: 3000 + 10**6 * (step == 5 and 2 in group and rank != 2), ("none", [])),
+        (
+            lambda rank, group, step: 3000 + 10**6 * (step == 5 and 2 in group and rank != 2),
+            ("none", []),
+        ),
         (lambda rank, group, step: 3000 if group in HOSTS else 30_000, ("none", [])),
         (lambda rank, group, step: 30_000 if group == (2, 6) else 3000, ("network", [2, 6])),
         (

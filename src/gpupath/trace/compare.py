@@ -1,5 +1,6 @@
 """`compare`: where two runs differ, be they real or simulated."""
 
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -17,6 +18,9 @@ from gpupath.trace.explain import explain
 from gpupath.trace.inputs import Inputs
 
 _MOST_PAIRS = 20
+_RECORDING = re.compile(rb'\{"format":"gpupath recording"')
+# The first key of either result, as it is written and as it is sorted.
+_RESULT = re.compile(rb'[^{]{0,8}\{\s*"(status|diagnosis|advice|activity)"')
 
 
 @dataclass(frozen=True)
@@ -203,22 +207,17 @@ def _guess_steps(whole: _Run, stepped: _Run) -> float:
 
 
 def _load(path: Path, progress: Callable[[str], None]) -> _Result:
-    head = b""
-    if path.is_file():
-        for found in Inputs(lambda _: None, progress).each([path]):
-            head = found.head() if found.name == str(path) else b""
-            if head.lstrip(b"\xef\xbb\xbf{ \r\n\t").startswith((b'"status"', b'"diagnosis"')):
-                return _checked(
-                    _decode(found.stream.read().decode("utf-8-sig", "replace"), path), path
-                )
-            break
-    is_recording = head.startswith(b'{"format":"gpupath recording"')
-    found_result = (
-        replay_file(path).prediction
-        if is_recording
-        else explain([path], None, progress).explanation
-    )
-    return _checked(msgspec.json.decode(msgspec.json.encode(found_result), type=_Result), path)
+    for found in Inputs(lambda _: None, progress).each([path] if path.is_file() else []):
+        if found.name == str(path) and _RECORDING.match(found.head()):
+            return _checked(_as_result(replay_file(path).prediction), path)
+        if found.name == str(path) and _RESULT.match(found.head()):
+            return _checked(_decode(found.whole().decode("utf-8-sig", "replace"), path), path)
+        break
+    return _as_result(explain([path], None, progress).explanation)
+
+
+def _as_result(result: object) -> _Result:
+    return msgspec.json.decode(msgspec.json.encode(result), type=_Result)
 
 
 def _decode(text: str, path: Path) -> _Result:

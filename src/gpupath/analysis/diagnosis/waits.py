@@ -213,9 +213,7 @@ class Waits:
         keys = [hub for hub in hubs if not _loops(needs | {hub: set()})] or list(needs)
         fewest = [key for key in keys if sizes[key] == min(sizes[other] for other in keys)]
         culprits = {rank for operation in fewest for rank in self._waiters[operation]}
-        evidence = [
-            self._cite_wait(operation) for operation in dict.fromkeys([*fewest, *hubs])
-        ]
+        evidence = [self._cite_wait(operation) for operation in dict.fromkeys([*fewest, *hubs])]
         summary = sentence(
             "the ranks wait for each other: " + ", and ".join(e.shows for e in evidence[:3])
         )

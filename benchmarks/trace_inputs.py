@@ -1,0 +1,132 @@
+"""Large inputs for trace_speed.py, laid out as NCCL and Kineto write them."""
+
+import json
+import random
+from pathlib import Path
+
+RANKS, SLOW_RANK = 8, 5
+_LAYERS, _OPS_A_LAYER = 32, 24
+_OPS = (
+    "aten::mm",
+    "aten::add",
+    "aten::mul",
+    "aten::silu",
+    "aten::native_layer_norm",
+    "aten::copy_",
+)
+
+
+def write_log(path: Path, size_bytes: int) -> int:
+    """Two hosts of eight GPUs, in one file. Returns how many collectives it holds."""
+    pick = random.Random(0)
+    heads = [
+        f"[default{r % 8}]:gpu-{r // 8}:{4100 + r % 8}:{4100 + r % 8} [{r % 8}] NCCL INFO "
+        for r in range(16)
+    ]
+    calls = 0
+    with path.open("w") as log:
+        for rank, head in enumerate(heads):
+            core = f"comm 0x55d{rank:02}a0 rank {rank} nranks 16 cudaDev {rank % 8} busId {rank % 8}b000"
+            log.write(
+                f"{head}ncclCommInitRankConfig {core} commId 0x9ec353c162e917d3 - Init START\n"
+            )
+            log.write(f"{head}Ring 00 : {(rank - 1) % 16} -> {rank} -> {(rank + 1) % 16}\n")
+        while log.tell() < size_bytes:
+            name = pick.choice(("AllGather", "ReduceScatter", "AllReduce"))
+            count = 4096 * pick.randrange(1, 200)
+            lines = [
+                f"{head}{name}: opCount {calls:x} sendbuff {pick.getrandbits(47):#x} recvbuff "
+                f"{pick.getrandbits(47):#x} count {count} datatype 9 op 0 root 0 comm 0x55d{rank:02}a0 "
+                "[nranks=16] stream 0x560e1df8af90\n"
+                for rank, head in enumerate(heads)
+            ]
+            tuning = (
+                f"{name}: {2 * count} Bytes -> Algo RING proto SIMPLE channel{{Lo..Hi}}={{0..7}}"
+            )
+            log.writelines([*lines, f"{heads[0]}{tuning}\n"])
+            calls += 1
+    return calls
+
+
+def write_traces(folder: Path, steps: int) -> None:
+    """One rank's kernels are a fifth slower, so the others wait in each layer's all-reduce."""
+    for rank in range(RANKS):
+        groups = [{"pg_name": "0", "pg_desc": "default_pg", "ranks": list(range(RANKS))}]
+        info = {"backend": "nccl", "rank": rank, "world_size": RANKS, "pg_config": groups}
+        events = ",\n".join(json.dumps(event) for event in _events(rank, steps))
+        header = f'"schemaVersion": 1,\n"distributedInfo": {json.dumps(info)}'
+        (folder / f"rank-{rank}.json").write_text(
+            f'{{\n{header},\n"traceEvents": [\n{events}\n]\n}}\n'
+        )
+
+
+def _events(rank: int, steps: int) -> list[dict[str, object]]:
+    events: list[dict[str, object]] = []
+    kernel_us, slowest_us, transfer_us = 120 if rank == SLOW_RANK else 100, 120, 300
+    layer_us = _OPS_A_LAYER * slowest_us + transfer_us
+
+    def span(
+        category: str, name: str, start_us: int, us: int, lane: int | None, **more: object
+    ) -> None:
+        where = {"pid": 0, "tid": lane} if lane else {"pid": 4100, "tid": 4100}
+        arguments = {"External id": len(events) // 5, **more}
+        events.append(
+            {
+                "ph": "X",
+                "cat": category,
+                "name": name,
+                **where,
+                "ts": start_us,
+                "dur": us,
+                "args": arguments,
+            }
+        )
+
+    def launch(op: str, kernel: str, start_us: int, us: int, stream: int, **more: object) -> None:
+        link = len(events)
+        shapes = {"Input Dims": [[8192, 4096], [4096, 4096]], "Input type": ["c10::BFloat16"] * 2}
+        span("cpu_op", op, start_us, 20, None, **shapes, **more)
+        span("cuda_runtime", "cudaLaunchKernel", start_us + 5, 5, None, cbid=211, correlation=link)
+        launched = {"grid": [132, 1, 1], "block": [384, 1, 1], "registers per thread": 168}
+        span(
+            "kernel",
+            kernel,
+            start_us + 30,
+            us,
+            stream,
+            device=0,
+            stream=stream,
+            correlation=link,
+            **launched,
+        )
+        for phase in "sf":
+            events.append(
+                {
+                    "ph": phase,
+                    "id": link,
+                    "pid": 0,
+                    "tid": 7,
+                    "ts": start_us,
+                    "cat": "ac2g",
+                    "name": "ac2g",
+                }
+            )
+
+    for step in range(steps):
+        step_us = 1_700_000_000_000_000 + step * _LAYERS * layer_us
+        for layer in range(_LAYERS):
+            start_us = step_us + layer * layer_us
+            for index in range(_OPS_A_LAYER):
+                op = _OPS[index % len(_OPS)]
+                launch(
+                    op, f"void at::native::kernel<{op}>", start_us + index * kernel_us, kernel_us, 7
+                )
+            call = {"Collective name": "allreduce", "In msg nelems": 1 << 24, "dtype": "BFloat16"}
+            call |= {"Group size": RANKS, "Process Group Name": "0"}
+            busy_us = _OPS_A_LAYER * kernel_us
+            kernel = "ncclKernel_AllReduce_RING_LL_Sum_bf16(ncclDevComm*, unsigned long, ncclWork*)"
+            launch("record_param_comms", kernel, start_us + busy_us, layer_us - busy_us, 20, **call)
+    for step in range(steps):
+        step_us = 1_700_000_000_000_000 + step * _LAYERS * layer_us
+        span("user_annotation", f"ProfilerStep#{step}", step_us, _LAYERS * layer_us, None)
+    return events
