@@ -1,10 +1,6 @@
 import io
-import os
-import shutil
 from pathlib import Path
 
-import pytest
-from playwright.sync_api import sync_playwright
 from rich.console import Console
 
 import gpupath

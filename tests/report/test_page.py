@@ -2,18 +2,14 @@
 
 import itertools
 import json
-import os
-import shutil
 from collections import defaultdict
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from gpupath.engine.replay import replay_file
 from gpupath.report.page import render_page
 from gpupath.units import GIB, format_seconds
-
 
 
 def test_the_page_leads_with_the_answer_and_draws_offline(llama, open_page):

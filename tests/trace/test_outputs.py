@@ -87,13 +87,18 @@ def test_the_page_leads_with_the_verdict_and_keeps_text_as_text(hostile, open_pa
 def test_tables_agree_with_the_json_and_hold_no_formula(hostile):
     folder = hostile[0]
     result = json.loads((folder / "r.json").read_text())
-    assert pl.read_parquet(folder / "t/pairs.parquet").drop("assumed_bytes").to_dicts() == result["pairs"]
+    assert (
+        pl.read_parquet(folder / "t/pairs.parquet").drop("assumed_bytes").to_dicts()
+        == result["pairs"]
+    )
     calls = pl.read_parquet(folder / "t/calls.parquet")
     assert len(calls) == len((folder / "in.log").read_text().splitlines())
     assert pl.read_parquet(folder / "t/ranks.parquet")["host"][-1] == HOSTILE
     with (folder / "t/ranks.csv").open() as file:
         assert list(csv.DictReader(file))[-1]["host"] == f"'{HOSTILE}"
-    spans = [e for e in json.loads((folder / "t.json").read_text())["traceEvents"] if e["ph"] == "X"]
+    spans = [
+        e for e in json.loads((folder / "t.json").read_text())["traceEvents"] if e["ph"] == "X"
+    ]
     assert sum(span["dur"] for span in spans) == pytest.approx(calls["duration_ns"].sum() / 1000)
 
 
@@ -102,7 +107,9 @@ def test_the_page_of_4096_ranks_is_no_larger_than_a_browser_likes(jobs, open_pag
     rails = [tuple(range(rail, 4096, 8)) for rail in range(8)]
 
     def time_us(rank, group, step):
-        return 3000 + 20_000 * (rank != 1234 and rank // 8 == 154 if len(group) == 8 else rank // 8 != 154)
+        return 3000 + 20_000 * (
+            rank != 1234 and rank // 8 == 154 if len(group) == 8 else rank // 8 != 154
+        )
 
     jobs.write_inspector(tmp_path, hosts + rails, time_us, steps=4)
     (path := tmp_path / "r.html").write_text(render_page(explained([tmp_path], "dgx-h100")))
@@ -120,7 +127,10 @@ def test_two_real_jobs_differ_most_where_one_changed(jobs, tmp_path):
     (a, _), (b, _) = (jobs.traffic(jobs.training(*shape)) for shape in ((4, 2, 1), (2, 4, 1)))
     comparison = gpupath.compare(tmp_path / "a", tmp_path / "b")
     largest = comparison.ops_bytes[0]
-    assert (largest.what, largest.a, largest.b) == ("all_reduce", *(x["all_reduce"]["bytes"] for x in (a, b)))
+    assert (largest.what, largest.a, largest.b) == (
+        "all_reduce",
+        *(x["all_reduce"]["bytes"] for x in (a, b)),
+    )
     changes = [abs(pair.change) for pair in comparison.pairs_bytes]
     assert changes == sorted(changes, reverse=True) != []
     assert comparison.step_s == comparison.ops_s == ()
