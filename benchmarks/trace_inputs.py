@@ -26,7 +26,10 @@ def write_log(path: Path, size_bytes: int) -> int:
     calls = 0
     with path.open("w") as log:
         for rank, head in enumerate(heads):
-            core = f"comm 0x55d{rank:02}a0 rank {rank} nranks 16 cudaDev {rank % 8} busId {rank % 8}b000"
+            core = (
+                f"comm 0x55d{rank:02}a0 rank {rank} nranks 16 cudaDev {rank % 8} busId "
+                f"{rank % 8}b000"
+            )
             log.write(
                 f"{head}ncclCommInitRankConfig {core} commId 0x9ec353c162e917d3 - Init START\n"
             )
@@ -36,7 +39,8 @@ def write_log(path: Path, size_bytes: int) -> int:
             count = 4096 * pick.randrange(1, 200)
             lines = [
                 f"{head}{name}: opCount {calls:x} sendbuff {pick.getrandbits(47):#x} recvbuff "
-                f"{pick.getrandbits(47):#x} count {count} datatype 9 op 0 root 0 comm 0x55d{rank:02}a0 "
+                f"{pick.getrandbits(47):#x} count {count} datatype 9 op 0 root 0 comm "
+                f"0x55d{rank:02}a0 "
                 "[nranks=16] stream 0x560e1df8af90\n"
                 for rank, head in enumerate(heads)
             ]

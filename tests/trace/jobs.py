@@ -118,7 +118,10 @@ def log_lines(job, rank, version):
     own = [group for group in job.groups if rank in group]
     for index, group in enumerate(own):
         place, gpu = group.index(rank), rank % HOST_GPUS
-        core = f"comm 0x{index + 1}0 rank {place} nranks {len(group)} cudaDev {gpu} busId {gpu + 1}b000"
+        core = (
+            f"comm 0x{index + 1}0 rank {place} nranks {len(group)} cudaDev {gpu} busId "
+            f"{gpu + 1}b000"
+        )
         if version == "2.14":
             yield f"{head}{core} - Init COMPLETE"
         elif version == "2.19" or not index:
@@ -131,7 +134,8 @@ def log_lines(job, rank, version):
     for call, *_ in job.calls(rank):
         root = call.group.index(call.peer) if call.op in ("send", "recv") else 0
         yield (
-            f"{head}{NCCL_NAMES[call.op]}: opCount 0 sendbuff (nil) recvbuff 0x7f count {call.count} "
+            f"{head}{NCCL_NAMES[call.op]}: opCount 0 sendbuff (nil) recvbuff 0x7f count "
+            f"{call.count} "
             f"datatype 7 op 0 root {root} comm 0x{own.index(call.group) + 1}0 "
             f"[nranks={len(call.group)}] stream 0x5"
         )
@@ -154,10 +158,12 @@ def write_timeouts(job, folder):
             head = f"[rank{rank}]:[E309 10:25:12.1 ProcessGroupNCCL.cpp:632] "
             lines += [
                 f"{head}[Rank {place}] Watchdog caught collective operation timeout: WorkNCCL("
-                f"SeqNum={number}, OpType={call.op.replace('_', '').upper()}, NumelIn={call.count}, "
+                f"SeqNum={number}, OpType={call.op.replace('_', '').upper()}, "
+                f"NumelIn={call.count}, "
                 f"NumelOut={outputs}, Timeout(ms)=600000) ran for 600001 milliseconds",
                 f"{head}[PG ID {name} PG GUID {name}({'undefined' if int(name) else 'default_pg'}) "
-                f"Rank {place}]  failure detected by watchdog at work sequence id: {number} PG status: "
+                f"Rank {place}]  failure detected by watchdog at work sequence id: {number} "
+                f"PG status: "
                 f"last enqueued work: {number}, last completed work: {number - 1}",
             ]
             break

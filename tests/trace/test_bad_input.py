@@ -142,9 +142,11 @@ def test_a_cluster_that_is_too_small(explain, sample, tmp_path):
 
 NUMBERS = [b"0", b"-1", b"7", b"99999", b"9" * 19, b"9" * 5000, b"1e999", b"null", b'"x"', b"[]"]
 EXTRA = {
-    "ras.txt": b"Job summary\n 1 2 1 2 2\n 0 1 1 2 2 2 RUNNING OK\n#0-0 (ab) MISMATCH\nhave different "
+    "ras.txt": b"Job summary\n 1 2 1 2 2\n 0 1 1 2 2 2 RUNNING OK\n"
+    b"#0-0 (ab) MISMATCH\nhave different "
     b"Reduce operation counts\n1 ranks have launched up to operation 9\nRank 1 has launched up to "
-    b"operation 8 -- GPU 1 managed by process 4 on node a\nDEAD\nProcess 4 on node a managing GPU 1\n",
+    b"operation 8 -- GPU 1 managed by process 4 on node a\nDEAD\nProcess 4 on node a "
+    b"managing GPU 1\n",
     "ras.json": b'{"communicators":[{"hash":"a","size":2,"ranks":[{"rank":0,"host":"a","pid":1,'
     b'"collective_counts":{"Reduce":3}}],"missing_ranks":[{"rank":1,"host":"a","pid":2}]}]}',
     "rank1.txt": b'Process 4: python\nThread 4 (idle): "MainThread"\n    f (a.py:8)\n',
@@ -156,7 +158,8 @@ EXTRA = {
     b'{"event":"comm","comm":"0x1","rank":1,"ranks":2}\n{"event":"op","id":1,"comm":"0x1","rank":1,'
     b'"func":"Broadcast","count":8,"type":"ncclInt8","root":0,"algo":"RING","time_ns":5}\n'
     b'{"event":"end","id":1,"time_ns":90,"duration_ns":7,"net_bytes":{"0":64}}\n',
-    "all_reduce.txt": b"# nThread 1 nGpus 2\n#  Rank 0 Pid 1 on a device 0 [0x1] A100\n#  Rank 1 Pid "
+    "all_reduce.txt": b"# nThread 1 nGpus 2\n"
+    b"#  Rank 0 Pid 1 on a device 0 [0x1] A100\n#  Rank 1 Pid "
     b"1 on a device 1 [0x2] A100\n 1024 256 float sum -1 9.5 0.11 0.11 0 9.4 0.11 0.11 0\n",
 }
 

@@ -231,7 +231,8 @@ def test_the_odd_stack_among_py_spys_text(verdict, tmp_path):
             f"Process {4410 + rank}: python train.py\nPython v3.11.9 (/usr/bin/python3.11)\n\n"
             f'Thread 9{rank} (idle): "Thread-1"\n    wait (threading.py:{rank + 1})\n'
             f'Thread {4410 + rank} (idle): "MainThread"\n'
-            f"    {'load_batch (data.py:88)' if rank == 1 else inner}\n    <module> (train.py:140)\n"
+            f"    {'load_batch (data.py:88)' if rank == 1 else inner}\n    <module> "
+            f"(train.py:140)\n"
         )
     assert verdict(tmp_path) == ("missing_rank", [1])
 

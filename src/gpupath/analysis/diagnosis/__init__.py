@@ -157,6 +157,7 @@ def _nothing_wrong(job: Job, *, is_running: bool) -> Finding:
     if can_time:
         return Finding("none", set(), summary + " No rank or link stands out as slow.", [], [])
     advice = (
-        "To find a slow rank or link, give times for several ranks: run under `gpupath record`."
+        "To find a slow rank or link, give times for several ranks, from `gpupath record` or "
+        "Kineto."
     )
     return Finding("none", set(), summary, [], [advice])
