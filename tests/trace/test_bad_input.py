@@ -134,6 +134,12 @@ def test_a_dump_whose_name_has_no_rank(explain, sample, tmp_path):
         explain(tmp_path)
 
 
+def test_empty_dumps_name_the_setting(explain, tmp_path):
+    (tmp_path / "trace_0").write_bytes(pickle.dumps({"version": "2.10", "pg_config": {}}))
+    with pytest.raises(gpupath.InputError, match="TORCH_FR_BUFFER_SIZE"):
+        explain(tmp_path)
+
+
 def test_a_cluster_that_is_too_small(explain, sample, tmp_path):
     (cluster := tmp_path / "one.toml").write_text('version = 1\n[[hosts]]\nlike = "dgx-h100"\n')
     with pytest.raises(gpupath.InputError, match="no room for this job"):

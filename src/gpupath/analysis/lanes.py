@@ -131,12 +131,12 @@ def _collectives(group: Group, table: CallTable) -> Iterator[Lane]:
             is_kept &= calls.number != UNKNOWN
         members[place] = calls.take(is_kept)
     places = range(len(group.ranks))
-    if group.numbering == Numbering.EACH_OP:
+    if any(calls.number is None and len(calls) for calls in members.values()):
+        yield _by_position(group, places, members)
+    elif group.numbering == Numbering.EACH_OP:
         for op in np.unique(np.concatenate([table.op[c.call] for c in members.values()])):
             alike = {place: c.take(table.op[c.call] == op) for place, c in members.items()}
             yield _by_number(group, places, alike)
-    elif any(calls.number is None and len(calls) for calls in members.values()):
-        yield _by_position(group, places, members)
     elif group.numbering == Numbering.COLLECTIVES:
         yield _by_number(group, places, members)
     else:

@@ -131,6 +131,11 @@ def _refuse_empty(gathered: Gathered, paths: Sequence[Path]) -> None:
             f"NCCL_DEBUG_SUBSYS includes COLL; run again under `gpupath record`, or with"
             f"\n  {ADVICE}"
         )
+    if Source.FLIGHT_RECORDER in gathered.sources:
+        raise InputError(
+            f"the Flight Recorder dumps in {given} hold no calls; run again with "
+            "TORCH_FR_BUFFER_SIZE=2000, or under `gpupath record`"
+        )
     reasons = [
         f"\n  {format_names(places, most=3)}: {reason}"
         for reason, places in sorted(gathered.skipped.items(), key=lambda x: x[0] == UNKNOWN_KIND)

@@ -6,11 +6,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from gpupath.errors import InputError
 from gpupath.timeline.observed import RECEIVE, SEND, UNKNOWN, Call, Choice, Source
 from gpupath.trace.gathered import CallRows, Gathered, Process, Seat, Unreadable, check_ranks
 from gpupath.trace.readers import nccl_setup, nccl_warnings
 from gpupath.trace.readers.names import NCCL_TYPES, nccl_call, op_named
+from gpupath.trace.readers.text import refuse_folded
 from gpupath.units import NS_PER_S
 
 ADVICE = (
@@ -84,13 +84,12 @@ class NcclLog:
                 raise Unreadable("a call's record is cut short")
             elif tuning := _TUNING.match(record):
                 self._read_tuning(thread, tuning)
+            elif record.startswith("NET/IB") and " Got " in record:
+                nccl_warnings.read_warning(thread.setup, file, number, record, self._gathered)
             else:
                 thread.setup.read(record, thread.tid)
-            if "[repeated " in record and ("opCount" in record or " - Init " in record):
-                raise InputError(
-                    f"{self._gathered.files[file]}:{number}: Ray has folded NCCL's lines together, "
-                    "and the others are lost; run again with RAY_DEDUP_LOGS=0"
-                )
+            if "[repeated " in record and ("opCount" in record or "- Init " in record):
+                refuse_folded(self._gathered.files[self._file], number)
             before = record
 
     def finish(self) -> None:

@@ -80,7 +80,7 @@ class ProcessSetup:
         if event == "Init START" or seat is None or seat.size:
             begun = self.open.get(address)
             is_twin = begun is not None and (begun.place, begun.size) == (int(place), int(size))
-            if event == "Init COMPLETE" and is_twin and begun is seat:
+            if event == "Init COMPLETE" and is_twin and begun and not begun.rows:
                 return
             seat = self._new_seat()
         if event == "Init START":

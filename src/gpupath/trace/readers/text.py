@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NoReturn, Protocol
 
+from gpupath.errors import InputError
 from gpupath.trace.gathered import Gathered, Unreadable
 from gpupath.trace.inputs import Input
 from gpupath.trace.limits import MAX_LINE_BYTES
@@ -20,6 +21,13 @@ class LineReader(Protocol):
 
     def is_midway(self, file: int) -> bool:
         """Whether it needs the next block, whatever that holds."""
+
+
+def refuse_folded(name: str, number: int) -> NoReturn:
+    raise InputError(
+        f"{name}:{number}: Ray has folded several ranks' lines into this one, and theirs are lost; "
+        "run again with RAY_DEDUP_LOGS=0"
+    )
 
 
 def _blocks(found: Input) -> Iterator[str]:

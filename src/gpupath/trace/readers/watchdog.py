@@ -20,6 +20,7 @@ from gpupath.trace.communicators import fill_ranks
 from gpupath.trace.gathered import CallRows, Gathered, check_ranks, quote
 from gpupath.trace.limits import MAX_RANKS
 from gpupath.trace.readers.names import op_named
+from gpupath.trace.readers.text import refuse_folded
 
 _GLOBAL_RANK = re.compile(r"\[rank(\d{1,9})\]:")
 _LABEL = re.compile(
@@ -83,6 +84,8 @@ class Watchdog:
                 if has_read and any(r.stuck_at is not None for r in self._reports[rank]):
                     said = quote(self._gathered.files[file], number, line[label.start() :])
                     self._timed_out.setdefault(rank, said)
+        if has_read and "[repeated " in line:
+            refuse_folded(self._gathered.files[file], number)
         if has_read or _OTHER_FAILURES.search(line):
             self._gathered.sources[Source.WATCHDOG].add(file)
             self._timed_out.setdefault(UNKNOWN, quote(self._gathered.files[file], number, line))
