@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         import_cluster,
         replay,
         simulate,
+        snapshot,
     )
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "import_cluster",
     "replay",
     "simulate",
+    "snapshot",
 ]
 
 

@@ -14,7 +14,10 @@ from gpupath.engine.prediction import Prediction
 from gpupath.engine.profile import collectives_on, load_profiles
 from gpupath.engine.replay import replay_file
 from gpupath.files import check_writable
+from gpupath.gather.options import Options as GatherOptions
+from gpupath.gather.run import gather
 from gpupath.sim.options import Options
+<<<<<<< HEAD
 from gpupath.trace import compare as comparing
 from gpupath.trace import explain as explaining
 from gpupath.trace.compare import Comparison
@@ -31,6 +34,19 @@ __all__ = [
     "import_cluster",
     "replay",
     "simulate",
+=======
+from gpupath.trace.explain import explain
+from gpupath.trace.explanation import Explanation
+
+__all__ = [
+    "ImportedCluster",
+    "Prediction",
+    "collective",
+    "import_cluster",
+    "replay",
+    "simulate",
+    "snapshot",
+>>>>>>> 4e9d108 (Add gpupath snapshot, which names the rank that hangs a live job)
 ]
 
 
@@ -157,3 +173,33 @@ def import_cluster(
         nic_gbps=nic_gbps,
         topology=topology,
     )
+
+
+def snapshot(
+    output: str | Path,
+    *,
+    job: str | int | None = None,
+    selector: str | None = None,
+    namespace: str | None = None,
+    hosts: str | Sequence[str] | None = None,
+    remote_shell: str | None = None,
+    pid: str | int | None = None,
+    timeout_s: float = GatherOptions.timeout_s,
+    interval_s: float = GatherOptions.interval_s,
+) -> Explanation:
+    """`gpupath snapshot`. Writes the evidence to the new folder `output`, and explains it.
+
+    Blocks until every host has answered or timed out. The job runs on.
+    """
+    options = GatherOptions(
+        job=None if job is None else str(job),
+        selector=selector,
+        namespace=namespace,
+        hosts=hosts if hosts is None or isinstance(hosts, str) else ",".join(hosts),
+        remote_shell=remote_shell,
+        pid=None if pid is None else str(pid),
+        timeout_s=timeout_s,
+        interval_s=interval_s,
+    )
+    gather(Path(output), options)
+    return explain([Path(output)]).explanation

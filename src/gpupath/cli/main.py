@@ -5,7 +5,17 @@ import sys
 
 import typer
 
-from gpupath.cli import calibrate, cluster, collective, compare, record, replay, sim, trace
+from gpupath.cli import (
+    calibrate,
+    cluster,
+    collective,
+    compare,
+    record,
+    replay,
+    sim,
+    snapshot,
+    trace,
+)
 from gpupath.errors import InputError
 
 EXIT_BAD_INPUT = 2
@@ -23,6 +33,7 @@ app.command()(compare.compare)
 app.command()(collective.collective)
 app.command()(calibrate.calibrate)
 app.command(context_settings=record.SETTINGS)(record.record)
+app.command()(snapshot.snapshot)
 app.add_typer(cluster.app, name="cluster")
 
 

@@ -81,7 +81,7 @@ def new_folder(output: Path) -> Iterator[Path]:
     target = output.resolve()
     partial = target.with_name(f".{target.name or 'root'}.{os.getpid()}.partial")
     try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if target.exists():
             raise InputError(f"cannot write {output}: it is already there; name a new folder")
         partial.mkdir()
         yield partial

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,10 +64,13 @@ def call_all(calls: Sequence[Call], count: Callable[[int], None]) -> list[str]:
     with ThreadPoolExecutor(PARALLEL_HOSTS) as pool:
         try:
             futures = [pool.submit(_call, call, cancelled) for call in calls]
-            count(0)
-            for done, future in enumerate(as_completed(futures), start=1):
-                future.result()
-                count(done)
+            waiting = set(futures)
+            while waiting:
+                count(len(futures) - len(waiting))
+                # Once polars is imported, Ctrl-C does not interrupt a wait that has no timeout.
+                done, waiting = wait(waiting, _POLL_S)
+                for future in done:
+                    future.result()
         finally:
             cancelled.set()
     return [future.result() for future in futures]

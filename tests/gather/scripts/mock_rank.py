@@ -24,7 +24,7 @@ def report(as_json):
         {
             "rank": rank,
             "host": f"10.0.{rank // 2}.1",
-            "pid": 4000 + rank,
+            "pid": int(Path(f"pid.{rank}").read_text()),
             "cuda_dev": rank % 2,
             "nvml_dev": rank % 2,
             "status": status | {"destroy_flag": False, "abort_flag": False},
@@ -96,5 +96,6 @@ if stem := os.environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
 Path(f"/proc/self/task/{start(time.sleep, 600).native_id}/comm").write_text("pt_nccl_watchdg")
 if os.fork() == 0:
     load_batch()
+Path(f"pid.{RANK}").write_text(str(os.getpid()))
 print(os.getpid(), flush=True)
 load_batch() if RANK == CULPRIT else all_reduce()

@@ -1,5 +1,6 @@
 """Python stacks, by py-spy."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 from . import proc
 from .answers import note, send
 
+_LOOKS = 8
 _TRIES = 3  # A process that runs may change its frames while they are read.
 _DUMP_S = 10.0
 
@@ -18,9 +20,24 @@ def sample_stacks(pid: int, who: str, home_folder: str, interval_s: float) -> No
     if spy is None:
         note("no stacks: py-spy was not found; run `pip install py-spy` in the job's environment")
         return
-    if _sample(spy, pid, who, 0):
-        time.sleep(interval_s)
-        _sample(spy, pid, who, 1)
+    first = _dump(spy, pid, who)
+    if first is None:
+        return
+    send("Stack", pid=pid, sample=0, text=first)
+    # A healthy rank is often in the same place twice. The second sample is the first that differs.
+    for _ in range(_LOOKS):
+        time.sleep(interval_s / _LOOKS)
+        later = _dump(spy, pid, who)
+        if later is None or _main_frames(later) != _main_frames(first):
+            break
+    if later is not None:
+        send("Stack", pid=pid, sample=1, text=later)
+
+
+def _main_frames(dump: str) -> "list[object]":
+    threads = json.loads(dump)
+    main = [t for t in threads if t["thread_name"] == "MainThread" or t["os_thread_id"] == t["pid"]]
+    return [thread["frames"] for thread in main or threads[-1:]]
 
 
 def _folders(pid: int, home_folder: str) -> "list[str]":
@@ -32,7 +49,7 @@ def _folders(pid: int, home_folder: str) -> "list[str]":
     return [folder for folder in folders if folder.startswith("/")]
 
 
-def _sample(spy: str, pid: int, who: str, sample: int) -> bool:
+def _dump(spy: str, pid: int, who: str) -> "str | None":
     for _ in range(_TRIES):
         try:
             # --nonblocking only reads memory. It never pauses the rank, nor wakes a stopped one.
@@ -45,10 +62,9 @@ def _sample(spy: str, pid: int, who: str, sample: int) -> bool:
             )
         except subprocess.TimeoutExpired:
             note(f"no stack of {who}: waited {_DUMP_S:.0f} s for py-spy")
-            return False
+            return None
         if done.returncode == 0:
-            send("Stack", pid=pid, sample=sample, text=done.stdout.decode(errors="replace"))
-            return True
+            return done.stdout.decode(errors="replace")
     error = done.stderr.decode(errors="replace").strip()
     if "permission denied" in error.lower() or "not permitted" in error.lower():
         note(
@@ -57,4 +73,4 @@ def _sample(spy: str, pid: int, who: str, sample: int) -> bool:
         )
     else:
         note(f"no stack of {who}: py-spy says {''.join(error.splitlines()[:1])!r}")
-    return False
+    return None

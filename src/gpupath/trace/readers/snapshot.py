@@ -1,7 +1,12 @@
 """The list of hosts and processes that `gpupath snapshot` writes."""
 
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+
 import msgspec
 
+from gpupath.cluster.hostlists import fold_hosts
 from gpupath.timeline.observed import Fault, FaultKind, Rank, Source
 from gpupath.trace.gathered import Gathered, Unreadable, quote
 from gpupath.trace.gathered import Process as ProcessId
@@ -42,14 +47,40 @@ def read_snapshot(data: bytes, file: int, gathered: Gathered) -> None:
         raise Unreadable("a later gpupath wrote it; upgrade this one")
     gathered.sources[Source.SNAPSHOT].add(file)
     name = gathered.files[file]
+    hosts_by_note = defaultdict(list)
     for host in snapshot.hosts:
         gathered.hosts_by_address |= dict.fromkeys(host.addresses, host.host)
-        gathered.warnings += [f"{host.host}: {note}" for note in host.notes]
+        for note in host.notes if host.answered else [f"did not answer: {host.error}"]:
+            hosts_by_note[note].append(host.host)
         for process in host.processes:
             gathered.state_world_size(process.world_size or 0)
             if process.rank is not None:
                 gathered.note_rank(Rank(process.rank, host.host, process.pid, process.local_rank))
+    gathered.warnings += [f"{fold_hosts(hosts)}: {note}" for note, hosts in hosts_by_note.items()]
+    gathered.once_numbered.append(lambda: _number_the_rest(snapshot, gathered))
     gathered.once_numbered.append(lambda: _add_faults(snapshot, name, gathered))
+
+
+def _number_the_rest(snapshot: _Snapshot, gathered: Gathered) -> None:
+    """The ranks of `mp.spawn` or Ray show no number. Launchers start a host's ranks in order."""
+    unnumbered = [
+        Rank(0, host.host, process.pid, process.local_rank)
+        for host in snapshot.hosts
+        for process in sorted(host.processes, key=lambda process: process.pid)
+        if not gathered.ranks_by_process.get(ProcessId(host.host, process.pid))
+    ]
+    free = (
+        number
+        for number in itertools.count()
+        if number not in gathered.ranks or gathered.ranks[number].pid is None
+    )
+    for rank, number in zip(unnumbered, free, strict=False):
+        gathered.note_rank(replace(rank, rank=number))
+    if unnumbered:
+        gathered.warnings.append(
+            f"{len(unnumbered):,} of the job's processes show no rank, so they are numbered in the "
+            "order of their hosts and pids. Go by host and pid."
+        )
 
 
 def _add_faults(snapshot: _Snapshot, name: str, gathered: Gathered) -> None:
@@ -72,7 +103,6 @@ def _add_faults(snapshot: _Snapshot, name: str, gathered: Gathered) -> None:
     unheard = [rank for rank in absent if rank not in heard]
     for host in silent:
         if absent and not unheard:
-            gathered.warnings.append(f"{host.host} did not answer: {host.error}")
             continue
         ranks = gathered.ranks_on(host.host) or unheard
         if len(silent) == 1:
