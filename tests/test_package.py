@@ -13,19 +13,8 @@ def test_the_command_line_starts_without_heavy_libraries():
 
 def test_the_public_names():
     assert gpupath.__all__ == [
-<<<<<<< HEAD
         *("Comparison", "Explanation", "ImportedCluster", "InputError", "Prediction"),
-        *("collective", "compare", "explain", "import_cluster", "replay", "simulate"),
-=======
-        "ImportedCluster",
-        "InputError",
-        "Prediction",
-        "collective",
-        "import_cluster",
-        "replay",
-        "simulate",
-        "snapshot",
->>>>>>> 4e9d108 (Add gpupath snapshot, which names the rank that hangs a live job)
+        *("collective", "compare", "explain", "import_cluster", "replay", "simulate", "snapshot"),
     ]
     assert all(callable(getattr(gpupath, name)) for name in gpupath.__all__)
 

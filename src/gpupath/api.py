@@ -17,7 +17,6 @@ from gpupath.files import check_writable
 from gpupath.gather.options import Options as GatherOptions
 from gpupath.gather.run import gather
 from gpupath.sim.options import Options
-<<<<<<< HEAD
 from gpupath.trace import compare as comparing
 from gpupath.trace import explain as explaining
 from gpupath.trace.compare import Comparison
@@ -34,19 +33,7 @@ __all__ = [
     "import_cluster",
     "replay",
     "simulate",
-=======
-from gpupath.trace.explain import explain
-from gpupath.trace.explanation import Explanation
-
-__all__ = [
-    "ImportedCluster",
-    "Prediction",
-    "collective",
-    "import_cluster",
-    "replay",
-    "simulate",
     "snapshot",
->>>>>>> 4e9d108 (Add gpupath snapshot, which names the rank that hangs a live job)
 ]
 
 
