@@ -189,4 +189,4 @@ def snapshot(
         interval_s=interval_s,
     )
     gather(Path(output), options)
-    return explain([Path(output)]).explanation
+    return explain(output)

@@ -38,6 +38,13 @@ def test_a_stored_recording_of_version_1_opens():
     assert len(prediction.step_times_s) == 1
 
 
+def test_a_stored_recording_of_version_2_opens():
+    prediction = gpupath.replay(Path(__file__).parent / "recordings" / "version-2.rec")
+    assert (prediction.status, prediction.world_size) == ("ok", 4)
+    assert prediction.peak_reserved_bytes == 6062866432
+    assert [stage.stands_for for stage in prediction.by_rank] == [2, 2]
+
+
 def edited(content, change):
     recording = json.loads(gzip.decompress(content))
     change(recording)

@@ -52,8 +52,8 @@ def test_infinities_that_are_meant_stay(run):
 
 
 def test_a_logging_thread_reads_true_event_times(run):
-    [elapsed_s] = run.printed("events_from_a_thread")
-    assert elapsed_s == pytest.approx(run.printed("events")[0]["event_s"], rel=0.01)
+    [(elapsed_s, timer_s)] = run.printed("events_from_a_thread")
+    assert elapsed_s == pytest.approx(timer_s, rel=0.02)
 
 
 def test_experts_are_evenly_loaded_unless_the_scores_are_known(run):

@@ -103,12 +103,15 @@ def events():
 def events_from_a_thread():
     matrix = large_matrix()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    began = time.perf_counter()
     start.record()
     for _ in range(10):
         matrix @ matrix
     end.record()
     with ThreadPoolExecutor() as pool:
-        return pool.submit(lambda: end.synchronize() or start.elapsed_time(end) / 1000).result()
+        elapsed_ms = pool.submit(lambda: end.synchronize() or start.elapsed_time(end)).result()
+    torch.cuda.synchronize()
+    return elapsed_ms / 1000, time.perf_counter() - began
 
 
 @show

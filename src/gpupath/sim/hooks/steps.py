@@ -49,8 +49,8 @@ class _Steps:
     def __init__(self, finish: Callable[[], None], begin_step: Callable[[], None]) -> None:
         self._finish = finish
         self._begin_step = begin_step
-        self._lead: int | None = None
-        self._since_lead: Counter[int] = Counter()
+        self._lead: tuple[int, int] | None = None
+        self._since_lead: Counter[tuple[int, int]] = Counter()
 
     def before_update(self, *_: Any) -> None:
         link.emit("updating", True)
@@ -62,9 +62,9 @@ class _Steps:
         if _is_nested_update():
             return
         offload.time_update(optimizer)
-        # ZeRO hands one optimizer each part of the weights in turn, so it is known by those.
+        # ZeRO hands one optimizer each part of the weights in turn, so each part counts apart.
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        updater = id(next(weights, optimizer))
+        updater = id(optimizer), id(next(weights, optimizer))
         self._since_lead[updater] += 1
         if self._lead is None or self._since_lead[updater] >= _TAKEOVER_UPDATES:
             self._lead = updater
