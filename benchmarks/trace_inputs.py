@@ -66,7 +66,8 @@ def write_traces(folder: Path, steps: int) -> None:
 
 def _events(rank: int, steps: int) -> list[dict[str, object]]:
     events: list[dict[str, object]] = []
-    kernel_us, slowest_us, transfer_us = 120 if rank == SLOW_RANK else 100, 120, 300
+    kernel_us, slowest_us = 120 if rank == SLOW_RANK else 100, 120
+    transfer_us = 2000  # HolisticTraceAnalysis ignores a collective under 1% of a step.
     layer_us = _OPS_A_LAYER * slowest_us + transfer_us
 
     def span(

@@ -26,13 +26,14 @@ def measure(*words: object) -> tuple[float, int, dict]:
     print("running", *words, file=sys.stderr)
     runs = []
     for _ in range(RUNS):
-        with tempfile.TemporaryFile() as output:
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
             began_s = time.perf_counter()
             line = ["timeout", str(TIMEOUT_S), *map(str, words)]
-            with subprocess.Popen(line, stdout=output, stderr=subprocess.DEVNULL) as process:
+            with subprocess.Popen(line, stdout=output, stderr=errors) as process:
                 _, status, usage = os.wait4(process.pid, 0)
             if status:
-                sys.exit(f"that failed, or took over {TIMEOUT_S} s")
+                errors.seek(0)
+                sys.exit(f"that failed, or took over {TIMEOUT_S} s: {errors.read()[-2000:]!r}")
             output.seek(0)
             runs.append((time.perf_counter() - began_s, usage.ru_maxrss * 1024, output.read()))
     printed = runs[0][2]
