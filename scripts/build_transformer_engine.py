@@ -16,7 +16,8 @@ import torch
 from torch.utils import cpp_extension
 
 VERSION = "2.11.0"  # The newest that megatron-core 0.16.1 accepts.
-HEADER_WHEELS = ("nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85")
+# Headers, and an nvcc that its set-up only asks for a version.
+TOOL_WHEELS = ("nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85", "nvidia-cuda-nvcc==13.0.88")
 TIMEOUT_S = 3000
 
 
@@ -38,7 +39,7 @@ def main(scratch: Path) -> None:
         (packages / "nvidia").symlink_to(nvidia)
 
     pip("install", f"transformer-engine=={VERSION}", f"transformer-engine-cu13=={VERSION}")
-    pip("install", "--target", scratch, *HEADER_WHEELS)
+    pip("install", "--target", scratch, *TOOL_WHEELS)
     wanted = f"transformer-engine-torch=={VERSION}"
     pip(
         "download",
@@ -46,7 +47,7 @@ def main(scratch: Path) -> None:
         "--dest",
         scratch,
         wanted,
-        CUDA_HOME=str(nvidia / "cu13"),
+        CUDA_HOME=str(scratch / "nvidia" / "cu13"),
     )
     shutil.unpack_archive(next(scratch.glob("*.tar.gz")), scratch)
     source = scratch / f"transformer_engine_torch-{VERSION}"

@@ -44,7 +44,7 @@ def pointwise(name, elements, **scalars):
 
 
 def slower(op, factor):
-    return MeasuredCall(Launches(op), factor * STOCK.price(op).seconds)
+    return MeasuredCall(Launches(op), factor * Launches(op).modelled_s(STOCK))
 
 
 def ratio(costs, op):
@@ -201,7 +201,10 @@ def test_calibrating_a_virtual_gpu_gives_back_its_prices_and_calls_nothing_else(
     assert {op.name for op in strangers} <= {skipped.name for skipped in result.skipped}
     assert not (tmp_path / "written").exists()
     for call in profile.calls:
-        assert call.time_s == pytest.approx(call.launches.modelled_s(STOCK), rel=0.005), call
+        # A table that is sent ahead is modelled as a copy on the GPU, which is 2 µs off at most.
+        slack_s = 2e-6 * len(call.launches.copies_bytes)
+        modelled_s = pytest.approx(call.launches.modelled_s(STOCK), rel=0.005, abs=slack_s)
+        assert call.time_s == modelled_s, call
 
 
 @pytest.mark.full

@@ -81,7 +81,8 @@ def measure_kernels(
     rehearsed = _rehearse(virtual, [each.op for each in wanted], progress)
     ready = [each.op for each in rehearsed if isinstance(each, Launches)]
     timer = virtual if emulate else RealGpu(python)
-    timed = _answers(answer_all(timer, "time", ready, "measuring operators", progress))
+    transcripts = list(answer_all(timer, "time", ready, "measuring operators", progress))
+    timed = _answers(transcripts)
     for launches in rehearsed:
         if isinstance(launches, str):
             results.append(launches)
@@ -95,7 +96,11 @@ def measure_kernels(
         cause = f"{wanted[0].op.name}: {results[0]}" if wanted else "the script launched none"
         raise InputError(f"no kernel could be measured ({cause}); leave out the recording")
     profile = Profile(
-        gpu=board.name, emulated=emulate, torch_version=interpreter.torch_version, calls=calls
+        gpu=board.name,
+        emulated=emulate,
+        torch_version=interpreter.torch_version,
+        calls=calls,
+        power_limit_w=transcripts[0].power_limit_w,
     )
     return profile, _summarise(board, emulate, wanted, results)
 

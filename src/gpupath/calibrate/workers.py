@@ -30,6 +30,7 @@ Progress = Callable[[str], None]
 
 class Answer(msgspec.Struct, frozen=True):
     product: str | None = None
+    power_limit_w: float | None = None
     time_s: float | None = None
     skipped: str | None = None
 
@@ -39,6 +40,7 @@ class Transcript:
 
     def __init__(self, count: Callable[[int], None]) -> None:
         self.product: str | None = None
+        self.power_limit_w: float | None = None
         self.answers: list[Answer] = []
         self.events: list[ev.Event] = []  # If it ran on the virtual GPU.
         self._count = count
@@ -61,7 +63,7 @@ class Transcript:
                 if answer.product is None:
                     self.answers.append(answer)
                 else:
-                    self.product = answer.product
+                    self.product, self.power_limit_w = answer.product, answer.power_limit_w
         self._count(len(self.answers))
 
     def progress(self, text: str) -> None:

@@ -1,7 +1,9 @@
 """What `gpupath calibrate` measured, its file, and the costs that follow from it."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -39,6 +41,7 @@ class Profile(_Header, frozen=True, kw_only=True):
     emulated: bool = False  # Made on the virtual GPU.
     torch_version: str = ""
     calls: tuple[MeasuredCall, ...] = ()
+    power_limit_w: Annotated[float, msgspec.Meta(gt=0)] | None = None  # While they were measured.
     links: str = ""  # As `describe_links` says of the hosts that ran the sweeps.
     sweeps: tuple[MeasuredSweep, ...] = ()
 
@@ -102,10 +105,13 @@ def _check_hardware(path: Path, profile: Profile, cluster: Cluster) -> None:
 
 
 def kernel_costs(profiles: Sequence[Profile], gpu: Gpu, job_gpus: int) -> KernelCosts:
-    calls = [call for profile in profiles if profile.gpu == gpu.name for call in profile.calls]
-    if calls:
-        return MeasuredCosts(gpu, calls, job_gpus=job_gpus)
-    return KernelCosts(gpu, job_gpus=job_gpus)
+    own = [profile for profile in profiles if profile.gpu == gpu.name and profile.calls]
+    if not own:
+        return KernelCosts(gpu, job_gpus=job_gpus)
+    # How far a board slows as it heats in training depends on its limit.
+    board = dataclasses.replace(gpu, power_limit_w=own[-1].power_limit_w or gpu.power_limit_w)
+    calls = [call for profile in own for call in profile.calls]
+    return MeasuredCosts(board, calls, job_gpus=job_gpus)
 
 
 def collectives_on(

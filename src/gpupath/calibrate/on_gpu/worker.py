@@ -8,6 +8,7 @@ synchronizations, for the virtual GPU to record. `time` measures it. If a kernel
 context, the process ends with no answer for it.
 """
 
+import ctypes
 import json
 import math
 import statistics
@@ -25,6 +26,7 @@ Call = Callable[[], object]
 
 _WARM_UP_S = 3.0  # For the clock to settle under the power limit.
 _BURST_S = 0.02
+_LEAST_BALLAST_S = 0.05  # So that every burst starts at one clock, whatever ran before.
 _MOST_CALLS = 32  # In a burst. Their launches must fit the driver's queue.
 _BURSTS = 3
 _MOST_BALLAST_S = 0.5
@@ -180,7 +182,7 @@ class Stopwatch:
         return start.elapsed_time(end) / 1e3, was_ahead
 
     def _steady_s(self, calls: Sequence[Call]) -> float:
-        ballast_s = _BURST_S / 8
+        ballast_s = _LEAST_BALLAST_S
         while ballast_s < _MOST_BALLAST_S:
             time_s, was_ahead = self._burst_s(calls, math.ceil(ballast_s / self._product_s))
             if was_ahead:
@@ -214,10 +216,18 @@ def _answer(**fields: object) -> None:
     print(f"\n{ANSWER_PREFIX}{json.dumps(fields)}", flush=True)
 
 
+def _power_limit_w() -> float | None:
+    nvml, device, milliwatts = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p(), ctypes.c_uint()
+    nvml.nvmlInit_v2()
+    nvml.nvmlDeviceGetHandleByIndex_v2(torch.cuda._get_nvml_device_index(0), ctypes.byref(device))
+    nvml.nvmlDeviceGetPowerManagementLimit(device, ctypes.byref(milliwatts))
+    return milliwatts.value / 1000 or None  # Some boards do not tell.
+
+
 def main(mode: str, path: str) -> None:
     if not torch.cuda.is_available():
         return
-    _answer(product=torch.cuda.get_device_name(0))
+    _answer(product=torch.cuda.get_device_name(0), power_limit_w=_power_limit_w())
     ops = json.loads(Path(path).read_text())
     measure = Stopwatch().time_s if mode == "time" and ops else trace
     for op in ops:

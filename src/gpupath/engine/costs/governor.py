@@ -17,8 +17,8 @@ _CLOCK_STEPS = 128  # A GPU's own are about as fine.
 
 
 class Governor:
-    def __init__(self) -> None:
-        self._draw = 0.0
+    def __init__(self, draw: float = 0.0) -> None:
+        self._draw = draw
         self._heat = 1.0
 
     def begin_training(self) -> None:

@@ -10,15 +10,20 @@ import msgspec
 
 from gpupath.cluster.gpus import Gpu
 from gpupath.engine.costs.cost import Basis, Cost
+from gpupath.engine.costs.governor import Governor
 from gpupath.engine.costs.operands import read_by, written_by
 from gpupath.engine.costs.pricing import KernelCosts
-from gpupath.engine.ops import Op
+from gpupath.engine.ops import Gemm, Op
 
 # How far a measurement speaks for other shapes, as a factor of modelled time.
 _REACH = 8.0
 
 # A call bound by math and one bound by memory are as unlike as two sizes this far apart.
 _UNLIKE = 100.0
+
+# As in calibrate/on_gpu/worker.py.
+_BALLAST = Op("aten::mm", kernels=("cublasGemm",), gemms=(Gemm(8192, 8192, 8192, 1, "fp16", 2),))
+_BURST_S, _MOST_CALLS = 0.02, 32
 
 _Place = tuple[float, float]
 _Bytes = Annotated[int, msgspec.Meta(ge=0)]
@@ -33,12 +38,19 @@ class Launches(msgspec.Struct, frozen=True, omit_defaults=True):
     copies_bytes: tuple[_Bytes, ...] = ()
 
     def modelled_s(self, costs: KernelCosts) -> float:
+        """As it is measured: in a burst, which starts at the clock that the ballast left."""
         parts = [
-            *map(costs.price, (self.op, *self.nested)),
+            *map(costs.price, (*self.nested, self.op)),
             *map(costs.memset, self.memsets_bytes),
             *map(costs.device_copy, self.copies_bytes),
         ]
-        return sum(part.seconds for part in parts)
+        ballast = costs.price(_BALLAST)
+
+        def mean_s(calls: int) -> float:
+            governor = Governor(ballast.draw)
+            return sum(part.seconds_at(governor.clock_for(part)) for part in parts * calls) / calls
+
+        return mean_s(min(math.ceil(_BURST_S / mean_s(1)), _MOST_CALLS))
 
 
 class MeasuredCall(msgspec.Struct, frozen=True):

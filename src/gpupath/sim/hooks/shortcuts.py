@@ -42,7 +42,7 @@ def share_rank_maps() -> None:
     known: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     @functools.wraps(construct)
-    def construct_then_share(mesh: Any, *positional: Any, **keywords: Any) -> None:
+    def construct_then_share(mesh: Any, /, *positional: Any, **keywords: Any) -> None:
         construct(mesh, *positional, **keywords)
         if ranks := getattr(mesh, "_flatten_rank_map", None):  # Older releases have none.
             mesh._flatten_rank_map = known.setdefault(ranks, ranks)
