@@ -16,6 +16,8 @@ endif()
 
 add_subdirectory(native/flow)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(native/transport)
+  add_subdirectory(native/comm)
   add_subdirectory(native/nccl)
   add_subdirectory(native/vgpu)
 endif()

@@ -10,10 +10,14 @@ from gpupath.cli import (
     cluster,
     collective,
     compare,
+    link,
     record,
     replay,
+    run,
+    serve,
     sim,
     snapshot,
+    tenant,
     trace,
 )
 from gpupath.errors import InputError
@@ -34,7 +38,11 @@ app.command()(collective.collective)
 app.command()(calibrate.calibrate)
 app.command(context_settings=record.SETTINGS)(record.record)
 app.command()(snapshot.snapshot)
+app.command()(serve.serve)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.add_typer(cluster.app, name="cluster")
+app.add_typer(tenant.app, name="tenant")
+app.add_typer(link.app, name="link")
 
 
 def main() -> None:

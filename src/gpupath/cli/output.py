@@ -1,5 +1,6 @@
 """The output flags that commands share, and where each kind of output goes."""
 
+import contextlib
 import io
 import sys
 from pathlib import Path
@@ -25,6 +26,17 @@ ProfileFlag = Annotated[
     list[Path] | None,
     typer.Option("--profile", metavar="FILE", help="From `gpupath calibrate`. Repeatable."),
 ]
+
+
+StateFlag = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The service's state.", show_default="~/.local/state/gpupath"),
+]
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The job's status matters more than a closed terminal.
+        print(f"gpupath: {text}", file=sys.stderr, flush=True)
 
 
 def console_beside(json_path: Path | None) -> Console:

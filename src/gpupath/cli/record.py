@@ -1,19 +1,14 @@
 """`gpupath record`."""
 
-import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gpupath.cli.output import say
+
 # The command's own flags follow it.
 SETTINGS = {"allow_interspersed_args": False}
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # The job's status matters more than a closed terminal.
-        print(f"gpupath: {text}", file=sys.stderr, flush=True)
 
 
 def record(
@@ -26,4 +21,4 @@ def record(
     """Run a job so that it leaves what `gpupath trace` needs: operations, durations and dumps."""
     from gpupath.record import run
 
-    raise typer.Exit(run.record(command, output, _say))
+    raise typer.Exit(run.record(command, output, say))

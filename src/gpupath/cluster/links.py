@@ -56,15 +56,15 @@ class Links:
         return f"{far}->{near}" if back else f"{near}->{far}"
 
     def find(self, name: str) -> int:
-        if name not in self._by_name:
-            close = difflib.get_close_matches(name, self._by_name, n=3, cutoff=0)
+        if name not in self.by_name:
+            close = difflib.get_close_matches(name, self.by_name, n=3, cutoff=0)
             raise InputError(
                 f"{self._cluster.name} has no link {name!r}; the nearest are {', '.join(close)}"
             )
-        return self._by_name[name]
+        return self.by_name[name]
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, int]:
+    def by_name(self) -> dict[str, int]:
         return {self.name(link): link for link in np.flatnonzero(self.bytes_per_s).tolist()}
 
     def _ends(self, kind: LinkKind, cable: int) -> tuple[str, str]:

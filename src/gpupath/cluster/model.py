@@ -86,6 +86,7 @@ class Cluster:
         self.name = spec.name
         self.description = spec.description
         self.grows = spec.grows
+        self.addresses = spec.addresses or {}  # Networks, by the name of a host or switch.
         self.kinds = kinds
         self.world_size = world_size
 

@@ -1,9 +1,10 @@
 """The cluster file's schema. docs/clusters.md explains each key."""
 
+import ipaddress
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_GPUS = 131_072
 MAX_NVLINK_DOMAIN_GPUS = 576
@@ -20,6 +21,12 @@ def _plain_word(word: object) -> object:
 
 _WORD = BeforeValidator(_plain_word)
 
+
+def _network(text: str) -> str:
+    return str(ipaddress.IPv4Network(text.strip(), strict=False))
+
+
+Addresses = Annotated[list[Annotated[str, AfterValidator(_network)]], Field(min_length=1)]
 Network = Literal["infiniband", "roce", "efa", "slingshot", "tcpxo", "tcpx", "tcp"]
 FabricKind = Literal["rail-optimised", "rail-only", "leaf-spine", "torus", "cabled"]
 Count = Annotated[int, Field(ge=1, le=MAX_GPUS)]
@@ -163,4 +170,5 @@ class ClusterSpec(Table):
     fabric: FabricSpec = FabricSpec()
     switches: Annotated[list[SwitchSpec], Field(max_length=MAX_SWITCHES)] | None = None
     nvlink_domains: dict[str, str] | None = None
+    addresses: dict[str, Addresses] | None = None
     gpus: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], GpuSheet] = {}

@@ -2,6 +2,9 @@
 
 from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, UniformPhase
 from gpupath.collectives.schedules.direct import AllToAll, Sends, Splits
+from gpupath.collectives.schedules.doubling import Doubling
+from gpupath.collectives.schedules.hierarchy import Place, nested_trees
+from gpupath.collectives.schedules.in_order import InOrder
 from gpupath.collectives.schedules.nvls import Nvls
 from gpupath.collectives.schedules.pat import Pat
 from gpupath.collectives.schedules.ring import Rings
@@ -11,9 +14,12 @@ __all__ = [
     "NO_PARENT",
     "Action",
     "AllToAll",
+    "Doubling",
+    "InOrder",
     "Nvls",
     "Pat",
     "Phase",
+    "Place",
     "Rings",
     "Schedule",
     "Sends",
@@ -22,4 +28,5 @@ __all__ = [
     "Trees",
     "UniformPhase",
     "double_binary_tree",
+    "nested_trees",
 ]

@@ -1,13 +1,17 @@
-"""All-reduce up and down trees: each takes an equal share of the buffer."""
+"""Trees, which sum on the way up and spread on the way down. Each takes an equal share."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from gpupath.cluster.arrays import Ints
+from gpupath.collectives.names import Op
 from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step
 
 NO_PARENT = -1
+
+_Part = TypeVar("_Part")
 
 
 def double_binary_tree(nodes: int) -> Ints:
@@ -26,6 +30,7 @@ def double_binary_tree(nodes: int) -> Ints:
 @dataclass(frozen=True, eq=False)
 class Trees(Schedule):
     parents: Ints  # One row a tree, one column a rank. A rank may stand outside a tree.
+    op: Op = Op.ALL_REDUCE
 
     @property
     def pieces(self) -> int:
@@ -35,7 +40,7 @@ class Trees(Schedule):
         tree, child = np.nonzero(self.parents != NO_PARENT)
         edge_bytes = size_bytes / self.pieces
         up = Phase.even(child, self.parents[tree, child], edge_bytes, tree, self._height())
-        return [up, up.backwards()]
+        return self._wanted([up], [up.backwards()])
 
     def steps(self, rank: int) -> list[Step]:
         up, down = [], []
@@ -46,7 +51,12 @@ class Trees(Schedule):
                 up.append(Step(Action.SEND, int(parents[rank]), tree, [tree]))
                 down.append(Step(Action.RECEIVE, int(parents[rank]), tree, [tree]))
             down += [Step(Action.SEND, child, tree, [tree]) for child in children]
-        return up + down
+        return self._wanted(up, down)
+
+    def _wanted(self, up: list[_Part], down: list[_Part]) -> list[_Part]:
+        if self.op == Op.ALL_REDUCE:
+            return up + down
+        return up if self.op in (Op.REDUCE, Op.REDUCE_SCATTER) else down
 
     def _height(self) -> int:
         """By pointer doubling: each pass doubles how far up every rank has looked."""

@@ -1,0 +1,13 @@
+add_library(comm STATIC exchange.cpp group.cpp verdict.cpp)
+set_target_properties(comm PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+target_link_libraries(comm PUBLIC transport)
+
+if(NOT GPUPATH_TESTS)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cpp)
+  target_link_libraries(_native PRIVATE comm)
+  install(TARGETS _native LIBRARY DESTINATION gpupath/comm)
+  # NVRTC compiles it for the user's GPU.
+  install(FILES reduce.h DESTINATION gpupath/comm/source)
+endif()

@@ -1,0 +1,324 @@
+// The transport and its groups as Python sees them; gpupath/comm is its one caller.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "group.h"
+
+namespace gpupath::comm {
+namespace {
+
+namespace nb = nanobind;
+
+constexpr Duration kSignalInterval = 100ms;
+
+// Python's lock is never held while waiting for the transport's, and so cannot deadlock with it.
+template <typename Work>
+auto locked(Transport& transport, Work work) {
+  const nb::gil_scoped_release released;
+  Lock lock = transport.lock();
+  return work(lock);
+}
+
+nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+Card card_from(const nb::bytes& bytes) {
+  std::string_view text(bytes.c_str(), bytes.size());
+  const auto card = take<Card>(text);
+  if (!card || !text.empty()) throw Error("a peer runs another version of gpupath");
+  return *card;
+}
+
+// These hold plain C++ pointers, so that no thread needs Python to drop one.
+struct PyProgram {
+  std::shared_ptr<const Program> program;
+};
+
+struct PyOperation {
+  std::shared_ptr<Operation> operation;
+};
+
+class PyGroup : Pinned {
+ public:
+  PyGroup(Transport& transport, Context context, double timeout_s) : transport_(transport) {
+    locked(transport_, [&](Lock&) { group_.emplace(transport, context, from_seconds(timeout_s)); });
+  }
+  ~PyGroup() { close(); }  // NOLINT(bugprone-exception-escape): only memory can run out.
+
+  void meet(const std::vector<nb::bytes>& cards, const std::vector<int>& global_ranks, int rank) {
+    std::vector<Card> known;
+    std::ranges::transform(cards, std::back_inserter(known), card_from);
+    with_group([&](Group& group) {
+      std::vector<Member> members;
+      for (const Card& card : known) {
+        transport_.meet(card);
+        members.push_back({card.id, global_ranks.at(members.size())});
+      }
+      group.meet(std::move(members), rank);
+    });
+  }
+
+  void run(const PyProgram& program, uintptr_t first, uintptr_t second, int device) {
+    PyOperation started;
+    const bool is_over = locked(transport_, [&](Lock& lock) {
+      started = {group().start(program.program, {{pointer(first), pointer(second)}, device})};
+      return wait_a_while(lock, *started.operation, kSignalInterval);
+    });
+    if (!is_over) wait(started, {});
+  }
+
+  PyOperation start_between_two(const PyProgram& program, uintptr_t buffer, int device) {
+    return with_group([&](Group& group) {
+      return PyOperation{group.start_between_two(program.program, {{pointer(buffer)}, device})};
+    });
+  }
+
+  // False if `timeout_s` ran out. Ctrl-C fails the group, since the buffers may then be freed.
+  bool wait(const PyOperation& started, std::optional<double> timeout_s) {
+    const Moment deadline = timeout_s ? Clock::now() + from_seconds(*timeout_s) : Moment::max();
+    do {
+      const Duration time = std::min(kSignalInterval, deadline - Clock::now());
+      if (locked(transport_,
+                 [&](Lock& lock) { return wait_a_while(lock, *started.operation, time); })) {
+        return true;
+      }
+      if (PyErr_CheckSignals() != 0) {
+        const nb::python_error interruption;
+        fail("a rank was interrupted");
+        throw interruption;  // NOLINT(bugprone-exception-copy-constructor-throws)
+      }
+    } while (Clock::now() < deadline);
+    return false;
+  }
+
+  std::optional<int> find_sender(uint32_t tag) {
+    return locked(transport_, [&](Lock& lock) {
+      const auto is_settled = [&] {
+        return !group_ || group_->failure() || group_->find_sender(tag);
+      };
+      transport_.wait(lock, is_settled, Clock::now() + kSignalInterval);
+      if (const auto& failure = group().failure()) throw Error(*failure);
+      return group().find_sender(tag);
+    });
+  }
+
+  void mail(int peer, const nb::bytes& letter) {
+    const std::string_view text(letter.c_str(), letter.size());
+    with_group([&](Group& group) { group.mail(peer, text); });
+  }
+
+  std::vector<std::pair<int, nb::bytes>> collect_mail() {
+    std::vector<std::pair<int, nb::bytes>> letters;
+    for (const auto& [peer, text] : with_group([](Group& group) { return group.collect_mail(); })) {
+      letters.emplace_back(peer, to_bytes(text));
+    }
+    return letters;
+  }
+
+  void set_gpu_kernel(const nb::bytes& image) {
+    const std::string copy(image.c_str(), image.size());
+    with_group([&](Group& group) { group.set_gpu_kernel(copy); });
+  }
+
+  void fail(const std::string& reason) {
+    locked(transport_, [&](Lock& lock) {
+      if (group_) group_->fail(reason);
+      let_others_hear(lock);
+    });
+  }
+
+  void close() {
+    locked(transport_, [&](Lock&) { group_.reset(); });
+  }
+
+ private:
+  static void* pointer(uintptr_t address) { return std::bit_cast<void*>(address); }
+
+  Group& group() {
+    if (!group_) throw Error("the process group has been destroyed");
+    return *group_;
+  }
+
+  template <typename Work>
+  std::invoke_result_t<Work, Group&> with_group(Work work) {
+    return locked(transport_, [&](Lock&) {
+      const auto flush = [](Transport* transport) { transport->flush(); };
+      const std::unique_ptr<Transport, decltype(flush)> at_end(&transport_, flush);
+      return work(group());
+    });
+  }
+
+  bool wait_a_while(Lock& lock, const Operation& operation, Duration time) {
+    if (!transport_.wait(lock, [&] { return operation.is_over.load(); }, Clock::now() + time))
+      return false;
+    if (!operation.has_failed) return true;
+    const std::string reason = group().failure().value_or("it failed");
+    let_others_hear(lock);
+    throw Error(reason);
+  }
+
+  // The error may end this process, and the others would then blame it.
+  void let_others_hear(Lock& lock) {
+    if (std::exchange(has_lingered_, true)) return;
+    for (int look = 0; look < 30 && !transport_.is_drained(); ++look) {
+      transport_.wait(lock, [&] { return transport_.is_drained(); }, Clock::now() + 10ms);
+    }
+  }
+
+  Transport& transport_;
+  std::optional<Group> group_;
+  bool has_lingered_ = false;
+};
+
+using StepRow = std::tuple<Action, int, uint32_t>;
+using PieceRow = std::tuple<size_t, size_t, size_t, std::vector<StepRow>>;
+
+void make_program(PyProgram* self, const std::string& description,
+                  const std::vector<PieceRow>& rows, size_t slice_bytes, size_t lanes, Type type,
+                  Fold fold) {
+  if (slice_bytes == 0 || lanes == 0) throw Error("a program needs slices and lanes");
+  Program program{description, {}, slice_bytes, lanes, type, fold};
+  for (const auto& [buffer, offset, bytes, steps] : rows) {
+    Piece& piece = program.pieces.emplace_back(Piece{buffer, offset, bytes, {}});
+    for (const auto& [action, peer, tag] : steps) piece.steps.push_back({action, peer, tag});
+  }
+  new (self) PyProgram{std::make_shared<Program>(std::move(program))};
+}
+
+using NicRow = std::tuple<std::string, std::string, int, int, int>;
+
+void open_nics(Transport& transport, const std::vector<NicRow>& rows, size_t own) {
+  std::vector<Nic> nics;
+  nics.reserve(rows.size());
+  for (const auto& [address, device, port, gid_index, gpu] : rows) {
+    nics.push_back({address, {device, port, gid_index}, gpu});
+  }
+  locked(transport, [&](Lock&) { transport.open_nics(nics, own); });
+}
+
+void steer(Transport& transport, const nb::bytes& peer, const std::vector<std::string>& routers,
+           int pacer) {
+  std::vector<Way> ways;
+  std::ranges::transform(routers, std::back_inserter(ways), parse_address);
+  const PeerId id = card_from(peer).id;
+  locked(transport, [&](Lock&) { transport.steer(id, ways, pacer); });
+}
+
+void pace(Transport& transport, int pacer, const std::array<double, 5>& fields, double lasts_s) {
+  const auto chosen = std::bit_cast<Pace>(fields);
+  locked(transport, [&](Lock&) { transport.pacer(pacer).set(chosen, from_seconds(lasts_s)); });
+}
+
+// The router of each named way, and how many paths are live on it.
+std::vector<std::pair<std::string, int>> ways_to(Transport& transport, const nb::bytes& peer) {
+  const PeerId id = card_from(peer).id;
+  std::vector<std::pair<std::string, int>> ways;
+  for (const auto& [lane, way, live_paths] :
+       locked(transport, [&](Lock&) { return transport.routes_to(id).report(); })) {
+    if (way != kUnknownWay && way != kOnlyWay) ways.emplace_back(dotted(way), live_paths);
+  }
+  return ways;
+}
+
+nb::dict counters(Transport& transport) {
+  const auto [counted, relayed_bytes] = locked(
+      transport, [&](Lock&) { return std::pair(transport.counters(), transport.relayed_bytes()); });
+  nb::dict all;
+  all["shared_memory_bytes"] = counted.shared_memory_bytes;
+  all["nic_bytes"] = counted.nic_bytes;
+  all["placed_bytes"] = counted.placed_bytes;
+  all["staged_bytes"] = counted.staged_bytes;
+  all["relayed_bytes"] = relayed_bytes;
+  all["resent_bytes"] = counted.resent_bytes;
+  all["lost_paths"] = counted.lost_paths;
+  all["refused_callers"] = counted.refused_callers;
+  return all;
+}
+
+void bind_enums(nb::module_& module) {
+  using enum Type;
+  using enum Fold;
+  nb::enum_<Action>(module, "Action")
+      .value("SEND", Action::kSend)
+      .value("RECEIVE", Action::kReceive)
+      .value("REDUCE", Action::kReduce);
+  nb::enum_<Type>(module, "Type")
+      .value("float16", kFloat16)
+      .value("bfloat16", kBFloat16)
+      .value("float32", kFloat32)
+      .value("float64", kFloat64)
+      .value("int8", kInt8)
+      .value("int16", kInt16)
+      .value("int32", kInt32)
+      .value("int64", kInt64)
+      .value("uint8", kUInt8)
+      .value("uint16", kUInt16)
+      .value("uint32", kUInt32)
+      .value("uint64", kUInt64);
+  nb::enum_<Fold>(module, "Fold")
+      .value("SUM", kSum)
+      .value("PRODUCT", kProduct)
+      .value("MIN", kMin)
+      .value("MAX", kMax)
+      .value("BAND", kAnd)
+      .value("BOR", kOr)
+      .value("BXOR", kXor);
+  nb::enum_<RelayKind>(module, "Relay")
+      .value("none", RelayKind::kNone)
+      .value("copy", RelayKind::kCopy)
+      .value("remap", RelayKind::kRemap);
+}
+
+void bind(nb::module_& module) {
+  nb::set_leak_warnings(false);
+  const nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  module.attr("EAGER_BYTES") = kEagerBytes;
+  module.attr("MOST_NICS") = kMostNics;
+  module.def("this_host", this_host);
+  bind_enums(module);
+
+  // It is never destroyed: its thread is not in a forked child, and peers may call until the end.
+  nb::class_<Transport>(module, "Transport")
+      .def_static(
+          "start",
+          [](bool shares_memory, bool borrows_nics, RelayKind relay) {
+            return new Transport({shares_memory, borrows_nics, relay});
+          },
+          nb::rv_policy::reference)
+      .def("open_nics", open_nics)
+      .def("card",
+           [](Transport& self) {
+             return to_bytes(bytes_of(locked(self, [&](Lock&) { return self.card(); })));
+           })
+      .def("steer", steer)
+      .def("pace", pace)
+      .def("ways_to", ways_to)
+      .def("counters", counters);
+
+  nb::class_<PyProgram>(module, "Program").def("__init__", make_program);
+  nb::class_<PyOperation>(module, "Operation").def("is_over", [](const PyOperation& self) { return self.operation->is_over.load(); });
+  nb::class_<PyGroup>(module, "Group")
+      .def(nb::init<Transport&, Context, double>())
+      .def("meet", &PyGroup::meet)
+      .def("run", &PyGroup::run)
+      .def("start_between_two", &PyGroup::start_between_two)
+      .def("wait", &PyGroup::wait, nb::arg(), nb::arg().none())
+      .def("find_sender", &PyGroup::find_sender)
+      .def("mail", &PyGroup::mail)
+      .def("collect_mail", &PyGroup::collect_mail)
+      .def("set_gpu_kernel", &PyGroup::set_gpu_kernel)
+      .def("fail", &PyGroup::fail)
+      .def("close", &PyGroup::close);
+}
+
+}  // namespace
+}  // namespace gpupath::comm
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  gpupath::comm::bind(module);
+}

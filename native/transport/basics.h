@@ -1,0 +1,107 @@
+// The small types that every part of the transport uses.
+#pragma once
+
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+namespace gpupath::transport {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Moment = Clock::time_point;
+using Duration = Clock::duration;
+
+using PeerId = uint64_t;
+using PathId = uint64_t;
+using RegionKey = uint64_t;
+// Signals keep their order only within one context, between one pair of peers.
+using Context = uint64_t;
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = kKiB * kKiB;
+constexpr size_t kMostNics = 8;
+constexpr size_t kMostChunkBytes = 512 * kKiB;
+constexpr size_t kMostNoteBytes = 64 * kKiB;
+constexpr int kOnHost = -1;  // In place of a GPU's number.
+
+inline double seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
+
+inline Duration from_seconds(double time_s) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(time_s));
+}
+
+inline int64_t nanoseconds(Moment moment) { return moment.time_since_epoch() / 1ns; }
+
+struct Error : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+template <typename Result>
+Result checked(Result result, std::string_view call) {
+  if (result < 0) throw Error(std::string(call) + ": " + std::strerror(errno));
+  return result;
+}
+
+template <typename Value>
+Value random_value() {
+  Value value;
+  checked(getentropy(&value, sizeof value), "getentropy");
+  return value;
+}
+
+// Records cross the wire as they lie in memory, so none may have padding.
+template <typename Record>
+concept Plain = std::has_unique_object_representations_v<Record>;
+
+template <Plain Record>
+std::string_view bytes_of(const Record& record) {
+  return {reinterpret_cast<const char*>(&record), sizeof record};
+}
+
+// Takes a record off the front of `bytes`, if they hold one.
+template <Plain Record>
+std::optional<Record> take(std::string_view& bytes) {
+  if (bytes.size() < sizeof(Record)) return {};
+  Record record;
+  std::memcpy(&record, bytes.data(), sizeof record);
+  bytes.remove_prefix(sizeof record);
+  return record;
+}
+
+class File {
+ public:
+  explicit File(int descriptor = -1) : descriptor_(descriptor) {}
+  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+  }
+  ~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
+
+  int operator*() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
+// For classes that others point to.
+struct Pinned {
+  Pinned() = default;
+  Pinned(const Pinned&) = delete;
+  Pinned& operator=(const Pinned&) = delete;
+};
+
+}  // namespace gpupath::transport

@@ -1,0 +1,213 @@
+#include "path.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gpupath::transport {
+namespace {
+
+constexpr Duration kLeastPatience = 100ms;
+constexpr double kRateMemoryS = 0.05;
+constexpr size_t kTellingBytes = 4 * kKiB;  // An ack for less says nothing of the rate.
+constexpr double kClockDrift = 1e-4;
+
+}  // namespace
+
+Path::Path(Local& local, PeerView& peer, PathId number, Lane on, Way by,
+           std::unique_ptr<Stream> stream)
+    : Watcher(local.poller),
+      id(number),
+      lane(on),
+      way(by),
+      local_(local),
+      peer_(peer),
+      stream_(std::move(stream)) {
+  for (const int file : stream_->files()) watch(file);
+  if (stream_->is_in_memory()) watch_memory();
+}
+
+void Path::send(std::shared_ptr<Chunk> chunk) {
+  chunk->is_resent = std::exchange(chunk->path, id) != 0;
+  const size_t bytes = chunk->bytes + (chunk->is_last() ? chunk->transfer->write.note.size() : 0);
+  if (chunk->bytes > 0) ++flying_chunks_;
+  push(std::move(chunk), bytes);
+}
+
+void Path::doubt() {
+  if (!is_usable()) return;
+  is_doubted_ = true;
+  push(nullptr, 0);
+}
+
+void Path::let_go() {
+  for (size_t place = 0; place < frames_.size(); ++place) {
+    const Frame& frame = frames_[place];
+    if (!frame.has_begun || frame.header.bytes == 0 || !frame.chunk->is_over()) continue;
+    if (frame.header.is_placed != 0 || place == frames_written_) return close();
+  }
+}
+
+void Path::serve() {
+  guarded(&Path::read_acks);
+  guarded(&Path::write_frames);
+  peer_.changed();
+}
+
+bool Path::is_overdue(Moment now) const {
+  if (lane.is_in_memory()) return false;
+  return waited(now) > std::max(kLeastPatience, from_seconds(3 * round_trip_s_));
+}
+
+PathState Path::state(bool is_borrowed, Standing standing) const {
+  return {recent_bytes_ / recent_busy_s_,
+          unqueued_trip_s_,
+          flying_bytes_,
+          flying_chunks_,
+          is_borrowed,
+          standing};
+}
+
+std::vector<std::shared_ptr<Chunk>> Path::unlanded() const {
+  std::vector<std::shared_ptr<Chunk>> chunks;
+  for (const Frame& frame : frames_) {
+    if (frame.chunk && !frame.chunk->is_over()) chunks.push_back(frame.chunk);
+  }
+  return chunks;
+}
+
+void Path::push(std::shared_ptr<Chunk> chunk, size_t weight_bytes) {
+  const Moment now = Clock::now();
+  if (frames_.empty()) waiting_since_ = now;
+  frames_.push_back({std::move(chunk), weight_bytes, now});
+  flying_bytes_ += weight_bytes;
+  if (frames_.size() == frames_written_ + 1) guarded(&Path::write_frames);
+}
+
+void Path::guarded(void (Path::*work)()) {
+  if (!is_open()) return;
+  try {
+    (this->*work)();
+  } catch (const Error&) {
+    has_failed = true;
+    close();
+  }
+}
+
+void Path::write_frames() {
+  for (; frames_written_ < frames_.size(); ++frames_written_) {
+    Frame& frame = frames_[frames_written_];
+    if (!frame.has_begun) begin(frame);
+    std::array<std::string_view, 3> parts{bytes_of(frame.header), frame.staged};
+    if (frame.header.kind == Kind::kChunk) {
+      const Write& write = frame.chunk->transfer->write;
+      if (frame.header.is_placed == 0 && frame.staged.size() != frame.header.bytes) {
+        parts[1] = {write.source->at(write.source_offset + frame.chunk->start), frame.header.bytes};
+      }
+      parts[2] = std::string_view(write.note).substr(0, frame.header.note_bytes);
+    }
+    size_t left = 0;
+    for (size_t skip = frame.written; std::string_view& part : parts) {
+      const size_t skipped = std::min(skip, part.size());
+      part.remove_prefix(skipped);
+      skip -= skipped;
+      left += part.size();
+    }
+    const size_t written = stream_->write(parts);
+    frame.written += written;
+    if (written < left) return;
+  }
+}
+
+// A chunk that is no longer needed goes as a ping.
+void Path::begin(Frame& frame) {
+  frame.has_begun = true;
+  if (!frame.chunk || frame.chunk->is_over()) return;
+  Chunk& chunk = *frame.chunk;
+  const Write& write = chunk.transfer->write;
+  frame.header = {.kind = Kind::kChunk,
+                  .is_last = chunk.is_last(),
+                  .bytes = static_cast<uint32_t>(chunk.bytes),
+                  .note_bytes = static_cast<uint32_t>(chunk.is_last() ? write.note.size() : 0),
+                  .context = write.context,
+                  .index = chunk.index,
+                  .region = write.target.region,
+                  .offset = write.target.offset + chunk.start,
+                  .end = write.target.offset + write.bytes,
+                  .fence = chunk.placed_by != id ? chunk.placed_by : 0};
+  if (chunk.bytes == 0) return;
+  // Hardware would apply a second copy unasked, so a resent chunk passes through the peer's hands.
+  const size_t offset = write.source_offset + chunk.start;
+  if (!chunk.is_resent &&
+      stream_->place({*write.source, offset, chunk.bytes, write.target, frame.header.offset})) {
+    frame.header.is_placed = 1;
+    chunk.placed_by = id;
+  } else if (write.source->device() != kOnHost) {
+    frame.staged.resize(chunk.bytes);
+    write.source->copy_out(offset, frame.staged);
+  }
+}
+
+void Path::read_acks() {
+  while (is_open()) {
+    const size_t bytes = stream_->read(std::span(acks_).subspan(ack_bytes_));
+    if (bytes == 0) return;
+    std::string_view unread(acks_.data(), ack_bytes_ + bytes);
+    while (const auto ack = take<Ack>(unread)) take_ack(*ack);
+    std::memmove(acks_.data(), unread.data(), ack_bytes_ = unread.size());
+  }
+}
+
+void Path::take_ack(const Ack& ack) {
+  const uint64_t frames = ack.frames - frames_acked_;
+  if (frames == 0 || frames > frames_written_) throw Error("a malformed ack");
+  size_t bytes = 0;
+  for (size_t place = 0; place < frames; ++place) bytes += frames_[place].weight_bytes;
+  const Moment now = Clock::now();
+  if (!is_silent) learn(ack, now, frames_[frames - 1].sent_at, bytes);
+  waiting_since_ = now;
+  is_silent = is_doubted_ = false;
+  peer_.busy_nics = ack.busy_nics;
+
+  // All leave first: a landing may make others look at what this path still holds.
+  const auto end = frames_.begin() + static_cast<ptrdiff_t>(frames);
+  const std::vector<Frame> acked(std::move_iterator(frames_.begin()), std::move_iterator(end));
+  frames_.erase(frames_.begin(), end);
+  frames_written_ -= frames;
+  frames_acked_ = ack.frames;
+  flying_bytes_ -= bytes;
+  for (const Frame& frame : acked) {
+    if (!frame.chunk) continue;
+    count(frame);
+    peer_.landed(frame.chunk, ack.is_refused != 0 && &frame == &acked.back());
+  }
+}
+
+void Path::count(const Frame& frame) {
+  if (frame.chunk->bytes > 0) --flying_chunks_;
+  Counters& counters = local_.counters;
+  const size_t bytes = frame.header.bytes;
+  (lane.is_in_memory() ? counters.shared_memory_bytes : counters.nic_bytes[lane.from]) += bytes;
+  counters.staged_bytes += frame.staged.size();
+  if (frame.header.is_placed != 0) counters.placed_bytes += bytes;
+  if (frame.chunk->is_resent) counters.resent_bytes += bytes;
+}
+
+// Acks wait in the queues of the other direction, which is no reason to send less. So the wait on
+// the way out is told apart, by the receiver's clock.
+void Path::learn(const Ack& ack, Moment now, Moment sent_at, size_t bytes) {
+  const double busy_s = seconds(now - waiting_since_);
+  const double trip_s =
+      (static_cast<double>(ack.time_ns) - static_cast<double>(nanoseconds(sent_at))) / 1e9;
+  peer_.least_trip_s = std::min(peer_.least_trip_s + kClockDrift * busy_s, trip_s);
+  const double round_trip_s = seconds(now - sent_at);
+  const double unqueued_s = std::max(round_trip_s - (trip_s - peer_.least_trip_s), 0.0);
+  round_trip_s_ += (round_trip_s - round_trip_s_) / 8;
+  unqueued_trip_s_ += (unqueued_s - unqueued_trip_s_) / 8;
+  if (bytes + flying_bytes_ < kTellingBytes) return;
+  const double kept = std::exp(-busy_s / kRateMemoryS);
+  recent_bytes_ = recent_bytes_ * kept + static_cast<double>(bytes);
+  recent_busy_s_ = recent_busy_s_ * kept + busy_s;
+  recent_bytes_ = std::max(recent_bytes_, recent_busy_s_ * 1e5);  // No path is written off.
+}
+
+}  // namespace gpupath::transport

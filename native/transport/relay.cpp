@@ -1,0 +1,116 @@
+#include "relay.h"
+
+#include <algorithm>
+#include <map>
+
+#include "gpu.h"
+#include "policy.h"
+
+namespace gpupath::transport {
+namespace {
+
+constexpr size_t kBufferBytes = kMostBorrowedChunks * kMostChunkBytes;
+
+// A buffer on one relay GPU, cut into a slot for each chunk that may be borrowed.
+class Slots {
+ public:
+  Slots(std::span<char> buffer, int gpu) : region_(buffer.data(), buffer.size(), gpu) {}
+
+  std::shared_ptr<Relayed> take() {
+    const auto free = std::ranges::find_if(taken_, &std::weak_ptr<Relayed>::expired);
+    if (free == taken_.end()) return nullptr;
+    const size_t offset = (free - taken_.begin()) * kMostChunkBytes;
+    auto slot = std::make_shared<Relayed>(Relayed{region_, offset});
+    *free = slot;
+    return slot;
+  }
+
+ private:
+  Region region_;
+  std::array<std::weak_ptr<Relayed>, kMostBorrowedChunks> taken_;
+};
+
+// Each GPU is asked for memory once. One that refuses relays nothing.
+template <typename Buffer>
+class Buffers {
+ public:
+  Buffer* on(int gpu) {
+    const auto [entry, is_new] = buffers_.try_emplace(gpu);
+    try {
+      if (is_new) entry->second = std::make_unique<Buffer>(gpu);
+    } catch (const Error&) {
+      return nullptr;
+    }
+    return entry->second.get();
+  }
+
+ private:
+  std::map<int, std::unique_ptr<Buffer>> buffers_;
+};
+
+class CopyRelay final : public Relay {
+ public:
+  std::shared_ptr<Relayed> carry(const char* source, size_t bytes, int from_gpu,
+                                 int to_gpu) override {
+    Buffer* buffer = buffers_.on(to_gpu);
+    auto slot = buffer != nullptr ? buffer->slots.take() : nullptr;
+    if (!slot) return nullptr;
+    Gpu::get(from_gpu).copy(slot->region.at(slot->offset), source, bytes);
+    carried_bytes += bytes;
+    return slot;
+  }
+
+ private:
+  struct Buffer {
+    explicit Buffer(int gpu) : memory(Gpu::get(gpu), kBufferBytes), slots(memory.bytes(), gpu) {}
+    GpuMemory memory;
+    Slots slots;
+  };
+
+  Buffers<Buffer> buffers_;
+};
+
+// The NIC reads each backing by an alias that never moves, so it is registered once, and chunks in
+// flight do not mind where the staging address points next.
+class RemapRelay final : public Relay {
+ public:
+  std::shared_ptr<Relayed> carry(const char* source, size_t bytes, int from_gpu,
+                                 int to_gpu) override {
+    Buffer* buffer = buffers_.on(to_gpu);
+    auto slot = buffer != nullptr ? buffer->slots.take() : nullptr;
+    if (!slot) return nullptr;
+    if (!staging_) staging_.emplace(kBufferBytes);
+    if (shown_ != std::pair(from_gpu, to_gpu)) {
+      shown_ = {kOnHost, kOnHost};
+      staging_->show(buffer->backing, from_gpu);
+      shown_ = {from_gpu, to_gpu};
+    }
+    Gpu::get(from_gpu).copy(&staging_->bytes()[slot->offset], source, bytes);
+    carried_bytes += bytes;
+    return slot;
+  }
+
+ private:
+  struct Buffer {
+    explicit Buffer(int gpu)
+        : backing(Gpu::get(gpu), kBufferBytes), alias(kBufferBytes), slots(alias.bytes(), gpu) {
+      alias.show(backing, gpu);
+    }
+    Backing backing;
+    Window alias;
+    Slots slots;
+  };
+
+  Buffers<Buffer> buffers_;
+  std::optional<Window> staging_;
+  std::pair<int, int> shown_ = {kOnHost, kOnHost};
+};
+
+}  // namespace
+
+std::unique_ptr<Relay> Relay::make(RelayKind kind) {
+  if (kind == RelayKind::kCopy) return std::make_unique<CopyRelay>();
+  return kind == RelayKind::kRemap ? std::make_unique<RemapRelay>() : nullptr;
+}
+
+}  // namespace gpupath::transport

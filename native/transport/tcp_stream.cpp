@@ -1,0 +1,60 @@
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+
+#include "stream.h"
+
+namespace gpupath::transport {
+namespace {
+
+void set_option(int socket, int level, int name, int value) {
+  setsockopt(socket, level, name, &value, sizeof value);
+}
+
+class TcpStream final : public Stream {
+ public:
+  explicit TcpStream(File socket) : socket_(std::move(socket)) {
+    set_option(*socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+    // So that the far end of a path that was closed during a fault does not stay for good.
+    set_option(*socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(*socket_, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+  }
+  ~TcpStream() override { shutdown(*socket_, SHUT_RDWR); }  // A forked child may hold it too.
+
+  size_t read(std::span<char> into) override { return read_socket(*socket_, into); }
+
+  size_t write(std::span<const std::string_view> parts) override {
+    std::array<iovec, 3> vector{};
+    const size_t count = std::min(parts.size(), vector.size());
+    for (size_t part = 0; part < count; ++part) {
+      vector[part] = {const_cast<char*>(parts[part].data()), parts[part].size()};
+    }
+    msghdr message{};
+    message.msg_iov = vector.data();
+    message.msg_iovlen = count;
+    const ssize_t sent = sendmsg(*socket_, &message, MSG_NOSIGNAL);
+    return sent < 0 && errno == EAGAIN ? 0 : checked(sent, "send");
+  }
+
+  std::vector<int> files() const override { return {*socket_}; }
+
+ private:
+  File socket_;
+};
+
+}  // namespace
+
+size_t read_socket(int socket, std::span<char> into) {
+  const ssize_t received = recv(socket, into.data(), into.size(), 0);
+  if (received == 0) throw Error("the peer closed the connection");
+  return received < 0 && errno == EAGAIN ? 0 : checked(received, "recv");
+}
+
+std::unique_ptr<Stream> tcp_stream(File socket) {
+  return std::make_unique<TcpStream>(std::move(socket));
+}
+
+}  // namespace gpupath::transport

@@ -1,0 +1,68 @@
+"""`gpupath tenant`. None of these needs a running service, and one that runs follows at once."""
+
+from typing import Annotated
+
+import typer
+
+from gpupath.cli.output import JsonFlag, StateFlag, console_beside, write_json
+
+app = typer.Typer(help="Add, cap and revoke the service's tenants.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Priority = typer.Option(metavar="N", help="A larger one goes first.")
+Cap = Annotated[
+    float | None, typer.Option(metavar="RATE", help="Of all its ranks' traffic; 0 is none.")
+]
+
+
+@app.command()
+def add(
+    name: Name,
+    priority: Annotated[int, Priority] = 0,
+    cap_gbps: Cap = None,
+    state: StateFlag = None,
+) -> None:
+    """Add a tenant, and print its token. It cannot be shown again."""
+    from gpupath.service.store import Store
+
+    print(Store(state).add_tenant(name, priority, cap_gbps))
+
+
+@app.command("set")
+def change(
+    name: Name,
+    priority: Annotated[int | None, Priority] = None,
+    cap_gbps: Cap = None,
+    state: StateFlag = None,
+) -> None:
+    """Change a tenant's priority or cap."""
+    from gpupath.service.store import Store
+
+    Store(state).change_tenant(name, priority, cap_gbps)
+
+
+@app.command()
+def revoke(name: Name, state: StateFlag = None) -> None:
+    """Refuse a tenant's token from now on."""
+    from gpupath.service.store import Store
+
+    Store(state).revoke_tenant(name)
+
+
+@app.command("list")
+def list_tenants(state: StateFlag = None, json: JsonFlag = None) -> None:
+    """List the tenants."""
+    from gpupath.report.service import print_tenants
+    from gpupath.service.store import Store
+
+    tenants = Store(state).tenants()
+    print_tenants(tenants, console_beside(json))
+    write_json({"tenants": tenants}, json)
+
+
+@app.command()
+def operator_token(state: StateFlag = None) -> None:
+    """Print the token for the status page and the metrics."""
+    from gpupath.service.store import Store
+
+    print(Store(state).operator_token())

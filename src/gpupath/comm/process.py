@@ -1,0 +1,79 @@
+"""What all of a process's groups share: the transport, its NICs, and the job's plan."""
+
+import functools
+import os
+import time
+from collections import deque
+
+from gpupath.comm import _native
+from gpupath.comm.settings import Settings
+from gpupath.errors import InputError
+from gpupath.network.nics import Nic, find_nics, own_nic
+from gpupath.planner.messages import MAX_SPANS
+from gpupath.planner.plan import Layout
+
+_JOINED_GAP_S = 0.005
+
+
+class Activity:
+    """When this process was lately in large operations."""
+
+    def __init__(self) -> None:
+        self._spans: deque[tuple[float, float]] = deque(maxlen=MAX_SPANS - 1)
+        self._running: dict[object, float] = {}
+
+    def begin(self, who: object) -> None:
+        self._running[who] = time.time()
+
+    def end(self, who: object) -> None:
+        start_s = self._running.pop(who)
+        if self._spans and start_s - self._spans[-1][1] < _JOINED_GAP_S:
+            start_s = min(start_s, self._spans.pop()[0])
+        self._spans.append((start_s, time.time()))
+
+    def look(self) -> tuple[tuple[tuple[float, float], ...], bool]:
+        """The spans, and whether the last is still going on."""
+        spans, starts = tuple(self._spans.copy()), self._running.copy().values()
+        return ((*spans, (min(starts), time.time())), True) if starts else (spans, False)
+
+
+class Process:
+    def __init__(self) -> None:
+        self.settings = Settings.read(os.environ)
+        self.nics: list[Nic] = find_nics(os.environ)
+        self.transport = _native.Transport.start(
+            self.settings.shares_memory,
+            self.settings.borrows_nics,
+            _native.Relay[self.settings.relay],
+        )
+        self.activity = Activity()
+        self.layout: Layout | None = None  # The service's latest, by global rank.
+        self.plan_epoch = 0
+        self._has_opened = False
+
+    def open_nics(self, local_rank: int, gpus: int) -> None:
+        """Nothing listens on the network until a group has a rank on another host."""
+        if self._has_opened:
+            return
+        if not self.nics:
+            raise InputError(
+                "this job spans hosts, and this one has no NIC that is up with an IPv4 address; "
+                "name one in GPUPATH_NICS"
+            )
+        local_rank = int(os.environ.get("LOCAL_RANK") or local_rank)
+        rows = [
+            (
+                nic.address,
+                nic.device,
+                nic.port,
+                nic.gid_index,
+                place * gpus // len(self.nics) if gpus else -1,
+            )
+            for place, nic in enumerate(self.nics)
+        ]
+        self.transport.open_nics(rows, own_nic(self.nics, os.environ, local_rank, gpus))
+        self._has_opened = True
+
+
+this_process = functools.cache(Process)
+os.register_at_fork(after_in_child=this_process.cache_clear)

@@ -1,0 +1,179 @@
+"""Each collective on tensors: checks them, lays them out flat, and runs it. All of these block."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpupath.collectives.names import Op
+from gpupath.comm import _native
+from gpupath.comm.communicator import ON_HOST, Communicator
+from gpupath.comm.kernel import reduction_cubin
+from gpupath.comm.programs import Call
+
+_BITWISE = ("BAND", "BOR", "BXOR")
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def settled_device(tensor: Tensor) -> int:
+    """Waits for the work that is queued on the tensor, and says where it is."""
+    if not tensor.is_cuda:
+        return ON_HOST
+    torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor.device.index
+
+
+def check_alike(*tensors: Tensor) -> None:
+    first = tensors[0]
+    if not (first.is_cpu or first.is_cuda):
+        raise ValueError(f"the gpupath backend takes CPU and CUDA tensors, not {first.device}")
+    for tensor in tensors[1:]:
+        if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+            raise ValueError(
+                f"one collective has {first.dtype} on {first.device} and {tensor.dtype} on "
+                f"{tensor.device}; its tensors must be alike"
+            )
+
+
+def check_count(what: str, count: int, expected: int) -> None:
+    if count != expected:
+        raise ValueError(f"{what} is {count}, and must be {expected}")
+
+
+@functools.cache
+def check_fold(dtype: torch.dtype, fold: str) -> None:
+    is_float = dtype.is_floating_point or dtype.is_complex
+    if (
+        (is_float and fold in _BITWISE)
+        or (dtype.is_complex and fold in ("PRODUCT", "MIN", "MAX"))
+        or (dtype == torch.bool and fold in ("AVG", "PREMUL_SUM"))
+    ):
+        raise ValueError(f"ReduceOp.{fold} is not defined for {dtype}")
+
+
+def copy_into(targets: Sequence[Tensor], whole: Tensor) -> None:
+    for target, part in zip(targets, whole.split([t.numel() for t in targets]), strict=True):
+        target.copy_(part.view(target.shape))
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+@contextlib.contextmanager
+def _flat(tensor: Tensor) -> Iterator[Tensor]:
+    """To be written. A copy stands in for a tensor that is not one run of memory."""
+    if tensor.is_contiguous():
+        yield tensor.view(-1)
+    else:
+        flat = tensor.contiguous().view(-1)
+        yield flat
+        copy_into([tensor], flat)
+
+
+class Collectives:
+    def __init__(self, group: Communicator) -> None:
+        self._group = group
+        self._rank, self._ranks = group.rank, len(group.global_ranks)
+        self._has_kernel = False
+
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+        if tensor.is_sparse:
+            dense = tensor.to_dense()
+            self.all_reduce(dense, op)
+            tensor.copy_(dense.to_sparse(tensor.sparse_dim()))
+            return
+        with _flat(tensor) as flat:
+            self._fold(Op.ALL_REDUCE, flat, op)
+
+    def reduce(self, tensor: Tensor, op: Any, root: int) -> None:
+        with _flat(tensor if self._rank == root else tensor.clone()) as flat:
+            self._fold(Op.REDUCE, flat, op, root=root)
+
+    def reduce_scatter(self, output: Tensor, whole: Tensor, blocks: Sequence[int], op: Any) -> None:
+        """`whole` is used up."""
+        self._fold(Op.REDUCE_SCATTER, whole, op, blocks=blocks)
+        copy_into([output], whole.split(list(blocks))[self._rank])
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        with _flat(tensor) as flat:
+            self._run(Op.BROADCAST, flat, root=root)
+
+    def all_gather(self, whole: Tensor, own: Tensor, blocks: Sequence[int]) -> None:
+        with _flat(whole) as flat:
+            place = flat.split(list(blocks))[self._rank]
+            if place.data_ptr() != own.data_ptr():
+                place.copy_(own.reshape(-1))
+            self._run(Op.ALL_GATHER, flat, blocks=blocks)
+
+    def gather(self, outputs: Sequence[Tensor], own: Tensor, root: int) -> None:
+        blocks = [own.numel()] * self._ranks
+        if self._rank != root:
+            return self._run(Op.GATHER, own.contiguous(), root=root, blocks=blocks)
+        whole = own.new_empty(self._ranks, own.numel())
+        whole[root] = own.reshape(-1)
+        self._run(Op.GATHER, whole, root=root, blocks=blocks)
+        return copy_into(outputs, whole.view(-1))
+
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+        blocks = [output.numel()] * self._ranks
+        if self._rank == root:
+            self._run(Op.SCATTER, joined(inputs), root=root, blocks=blocks)
+            copy_into([output], inputs[root].reshape(-1))
+        else:
+            with _flat(output) as flat:
+                self._run(Op.SCATTER, flat, root=root, blocks=blocks)
+
+    def all_to_all(
+        self, output: Tensor, source: Tensor, received: Sequence[int], sent: Sequence[int]
+    ) -> None:
+        source = source.contiguous().view(-1)
+        with _flat(output) as flat:
+            if flat.data_ptr() == source.data_ptr():
+                source = source.clone()
+            flat.split(list(received))[self._rank].copy_(source.split(list(sent))[self._rank])
+            shape = dtype_name(flat.dtype), flat.element_size(), source.numel()
+            call = Call(Op.ALL_TO_ALL, *shape, blocks=tuple(sent), received=tuple(received))
+            self._group.run(call, source.data_ptr(), flat.data_ptr(), settled_device(flat))
+
+    def _fold(
+        self, kind: Op, flat: Tensor, op: Any, root: int | None = None, blocks: Sequence[int] = ()
+    ) -> None:
+        fold = op.op.name
+        if flat.is_complex():
+            flat, blocks = torch.view_as_real(flat).view(-1), [2 * block for block in blocks]
+        # Eight-bit floats would lose too much at each hop.
+        is_native = flat.dtype == torch.bool or dtype_name(flat.dtype) in _native.Type.__members__
+        wide = flat if is_native else flat.float()
+        if fold == "PREMUL_SUM":
+            wide.mul_(op.__getstate__()[1])
+        if wide.is_cuda and not self._has_kernel:
+            capability = torch.cuda.get_device_capability(wide.device)
+            self._group.native.set_gpu_kernel(reduction_cubin(*capability))
+            self._has_kernel = True
+        self._run(kind, wide, fold, root, blocks)
+        if fold == "AVG":
+            result = wide.split(list(blocks))[self._rank] if blocks else wide
+            result.div_(self._ranks, rounding_mode=None if wide.is_floating_point() else "trunc")
+        if not is_native:
+            flat.copy_(wide)
+
+    def _run(
+        self,
+        kind: Op,
+        buffer: Tensor,
+        fold: str = "",
+        root: int | None = None,
+        blocks: Sequence[int] = (),
+    ) -> None:
+        count = sum(blocks) if blocks else buffer.numel()
+        shape = dtype_name(buffer.dtype), buffer.element_size(), count
+        call = Call(kind, *shape, fold, root, tuple(blocks))
+        self._group.run(call, buffer.data_ptr(), 0, settled_device(buffer))

@@ -1,0 +1,216 @@
+"""Asynchronous work: collectives in turn on one thread, and transfers between two ranks."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpupath.comm import _native
+from gpupath.comm.communicator import Communicator
+from gpupath.comm.programs import transfer_program
+from gpupath.comm.tensors import copy_into, dtype_name, settled_device
+
+Job = Callable[[], None]
+
+
+def backend_error(error: _native.Error) -> Exception:
+    return dist.DistBackendError(f"gpupath: {error}")
+
+
+@contextlib.contextmanager
+def as_backend_error() -> Iterator[None]:
+    try:
+        yield
+    except _native.Error as error:
+        raise backend_error(error) from None
+
+
+def _seconds(timeout: timedelta | None) -> float | None:
+    """PyTorch says "none" with 0. The group's own timeout then ends the wait."""
+    return (timeout and timeout.total_seconds()) or None
+
+
+class Queued(dist.Work):
+    """Its wait blocks the host, after which any stream may use the result."""
+
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._results = list(results)
+        self._outcome: Future[None] = Future()
+        self._future: torch.futures.Future[None] = torch.futures.Future()
+
+    def finish(self, error: Exception | None) -> None:
+        if error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
+        self._future.set_result(None)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            self._outcome.result(_seconds(timeout))
+        except TimeoutError:
+            raise dist.DistBackendError(f"gpupath: waited {timeout} for a collective") from None
+        return True
+
+    def get_future(self) -> Any:
+        # Only an error raised in a callback reaches C++, where DDP waits.
+        return self._future.then(lambda _: self.result())
+
+    def is_completed(self) -> bool:
+        return self._outcome.done()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+
+class Runner:
+    """Runs a group's collectives in the order of their calls."""
+
+    def __init__(self, group: Communicator) -> None:
+        self._group = group
+        self._jobs: queue.SimpleQueue[tuple[Job, Queued] | None] = queue.SimpleQueue()
+        self._submitted = self._finished = 0  # Each is written by one thread.
+        self._streams: dict[torch.device, Any] = {}
+        self._thread = threading.Thread(target=self._work, name="gpupath collectives", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return self._finished == self._submitted
+
+    def submit(
+        self, job: Job, results: Sequence[Tensor], like: Tensor | None, opts: Any
+    ) -> Queued | None:
+        """A call that would only wait runs on its own thread, and gives no work."""
+        if not getattr(opts, "asyncOp", True) and self.is_idle:
+            self._run(job)
+            return None
+        if like is not None and like.is_cuda:
+            job = self._after_stream(job, like.device)
+        work = Queued(results)
+        self._submitted += 1
+        self._jobs.put((job, work))
+        return work
+
+    def stop(self, timeout_s: float) -> None:
+        """After all that is queued."""
+        self._jobs.put(None)
+        self._thread.join(timeout_s)
+
+    def _run(self, job: Job) -> None:
+        try:
+            with torch.inference_mode():  # So that any tensor may be written in place.
+                job()
+        except _native.Error as error:
+            raise backend_error(error) from None
+        except Exception as error:
+            self._group.native.fail(f"{type(error).__name__}: {error}")  # Or the others would wait.
+            raise
+
+    def _after_stream(self, job: Job, device: torch.device) -> Job:
+        if device not in self._streams:
+            self._streams[device] = torch.Stream(device)
+        stream, ready = (
+            self._streams[device],
+            torch.accelerator.current_stream(device).record_event(),
+        )
+
+        def in_stream_order() -> None:
+            with torch.cuda.device(device), stream:
+                stream.wait_event(ready)
+                job()
+                stream.synchronize()
+
+        return in_stream_order
+
+    def _work(self) -> None:
+        while queued := self._jobs.get():
+            job, work = queued
+            failure = None
+            try:
+                self._run(job)
+            except Exception as error:
+                failure = error
+            self._finished += 1
+            work.finish(failure)
+            del queued, job, work  # Their tensors must not outlive the user's hold on them.
+
+
+class Transfer(dist.Work):
+    """A send or a receive. They wait for no collective, and for no other peer or tag."""
+
+    def __init__(
+        self,
+        group: Communicator,
+        action: _native.Action,
+        tensor: Tensor,
+        peer: int | None,
+        tag: int,
+    ) -> None:
+        super().__init__()
+        self._native, self._action, self._peer, self._tag = group.native, action, peer, tag
+        self._timeout_s = group.timeout_s
+        self._tensor, self._flat = tensor.detach(), tensor.detach().contiguous()
+        self._device = settled_device(self._flat)
+        self._operation: _native.Operation | None = None
+        self._is_over = False
+        if peer is not None:
+            self._start(peer)
+
+    @property
+    def holds_memory(self) -> bool:
+        return self._operation is not None and not self._operation.is_over()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._advance(_seconds(timeout)):
+            what = "any rank" if self._peer is None else f"rank {self._peer} of the group"
+            waited_s = _seconds(timeout) or self._timeout_s
+            raise dist.DistBackendError(
+                f"gpupath: waited {waited_s:g} s for {what}, tag {self._tag}"
+            )
+        return True
+
+    def is_completed(self) -> bool:
+        return self._advance(1e-9)
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return [self._tensor]
+
+    def _source_rank(self) -> int:
+        assert self._peer is not None
+        return self._peer
+
+    def _start(self, peer: int) -> None:
+        flat = self._flat
+        program = transfer_program(
+            self._action, peer, self._tag, flat.nbytes, dtype_name(flat.dtype)
+        )
+        with as_backend_error():
+            self._operation = self._native.start_between_two(program, flat.data_ptr(), self._device)
+
+    def _advance(self, timeout_s: float | None) -> bool:
+        deadline_s = time.monotonic() + (timeout_s or self._timeout_s)
+        with as_backend_error():
+            while self._operation is None:
+                self._peer = self._native.find_sender(self._tag)
+                if self._peer is not None:
+                    self._start(self._peer)
+                elif time.monotonic() > deadline_s:
+                    return False
+            if self._is_over or not self._native.wait(self._operation, timeout_s):
+                return self._is_over
+        self._is_over = True
+        if self._action == _native.Action.RECEIVE and not self._tensor.is_contiguous():
+            copy_into([self._tensor], self._flat.view(-1))
+        return True

@@ -1,0 +1,1 @@
+"""`gpupath serve`: tenants, link health, and a plan for each live job."""
