@@ -1,7 +1,3 @@
-add_library(comm STATIC exchange.cpp group.cpp verdict.cpp)
-set_target_properties(comm PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-target_link_libraries(comm PUBLIC transport)
-
 if(NOT GPUPATH_TESTS)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

@@ -191,7 +191,8 @@ void Exchange::apply(Lane& lane, const Step& step, const char* arrived) {
   if (region.device() == kOnHost) return reduce_on_host(work);
   Gpu& gpu = Gpu::get(region.device());
   if (step.action == Action::kReceive) return gpu.copy(work.into, arrived, bytes);
-  gpu.launch(gpu_kernel, "gpupath_reduce", bytes / 16, &work);
+  const auto twin = [](void** arguments) { reduce_on_host(*static_cast<Reduction*>(*arguments)); };
+  gpu.launch({gpu_kernel, "gpupath_reduce", twin}, bytes / 16, &work);
 }
 
 // Takes the note if it has come, and else has the lane woken when it does.

@@ -6,7 +6,7 @@ function(add_profiler target)
   # NCCL unloads its plugin after the last communicator. With nodelete the log and its writer stay,
   # for any later one.
   target_link_options(${target} PRIVATE
-    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/profiler.map" "LINKER:-z,nodelete")
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map" "LINKER:-z,nodelete")
   target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 

@@ -1,15 +1,65 @@
+# The transport and what is built on it: the backend's groups, and NCCL's net and tuner plugins.
 find_package(Threads REQUIRED)
+set(native ${PROJECT_SOURCE_DIR}/native)
 
-# The tests build it twice, for two sets of sanitizers.
-function(add_transport target)
-  set(sources board gpu handshake inbound path peer policy poller regions relay routes
-    shared_stream tcp_stream transport verbs wire)
-  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/native/transport/)
-  list(TRANSFORM sources APPEND .cpp)
-  add_library(${target} STATIC ${sources})
-  set_target_properties(${target} PROPERTIES
-    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(${target} PUBLIC Threads::Threads rt ${CMAKE_DL_LIBS})
+# Each library is compiled as one unit, which is several times quicker.
+function(add_transport suffix)
+  add_library(transport${suffix} STATIC board.cpp gpu.cpp handshake.cpp inbound.cpp path.cpp
+    peer.cpp policy.cpp poller.cpp regions.cpp relay.cpp routes.cpp shared_stream.cpp
+    tcp_stream.cpp transport.cpp verbs.cpp wire.cpp)
+  add_library(comm${suffix} STATIC
+    ${native}/comm/exchange.cpp ${native}/comm/group.cpp ${native}/comm/verdict.cpp)
+  add_library(nccl-net-gpupath${suffix} MODULE
+    ${native}/nccl/net.cpp ${native}/nccl/net_devices.cpp ${native}/nccl/net_ends.cpp)
+  add_library(nccl-tuner-gpupath${suffix} MODULE ${native}/nccl/tuner.cpp)
+  target_link_libraries(transport${suffix} PUBLIC Threads::Threads rt ${CMAKE_DL_LIBS})
+  target_link_libraries(comm${suffix} PUBLIC transport${suffix})
+  target_link_libraries(nccl-net-gpupath${suffix} PRIVATE transport${suffix})
+  foreach(target transport comm nccl-net-gpupath nccl-tuner-gpupath)
+    set_target_properties(${target}${suffix} PROPERTIES POSITION_INDEPENDENT_CODE ON
+      CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    # Version 10 of the net interface never says when its threads may stop.
+    target_link_options(${target}${suffix} PRIVATE
+      "LINKER:--version-script=${native}/nccl/exports.map" "LINKER:-z,nodelete")
+  endforeach()
 endfunction()
 
-add_transport(transport)
+function(add_transport_test suffix)
+  add_transport("${suffix}")
+  set(test transport${suffix}_test)
+  add_executable(${test} transport_test.cpp gpu_test.cpp
+    ${native}/comm/group_test.cpp ${native}/nccl/net_test.cpp)
+  set_target_properties(${test} PROPERTIES UNITY_BUILD ON)
+  target_compile_options(${test} PRIVATE -O0)
+  add_dependencies(${test} nccl-net-gpupath${suffix} nccl-tuner-gpupath${suffix})
+  target_compile_definitions(${test} PRIVATE
+    NET_PLUGIN="$<TARGET_FILE:nccl-net-gpupath${suffix}>"
+    TUNER_PLUGIN="$<TARGET_FILE:nccl-tuner-gpupath${suffix}>")
+  target_link_libraries(${test} PRIVATE comm${suffix} doctest::doctest)
+  add_test(NAME transport${suffix} COMMAND ${test} --test-suite-exclude=gpu)
+endfunction()
+
+if(GPUPATH_TESTS)
+  find_package(doctest REQUIRED)
+  add_transport_test("")
+  add_test(NAME net_version_10 COMMAND transport_test --no-skip "--test-case=version 10*")
+  add_test(NAME transport_gpu COMMAND transport_test --test-suite=gpu)
+  add_dependencies(transport_test vgpu_driver)
+  set(two_gpus LD_LIBRARY_PATH=$<TARGET_FILE_DIR:vgpu_driver> GPUPATH_VGPU_COUNT=2
+    GPUPATH_VGPU_MEMORY_BYTES=1073741824 GPUPATH_VGPU_REAL_MEMORY=1)
+  set_tests_properties(transport_gpu PROPERTIES ENVIRONMENT "${two_gpus}")
+  # `make verbs-test` runs this one: the same tests on Soft-RoCE, over a wire that loses packets.
+  add_test(NAME verbs CONFIGURATIONS verbs COMMAND ${PROJECT_SOURCE_DIR}/labs/softroce.sh
+    env ${two_gpus} GPUPATH_TEST_VERBS=1% $<TARGET_FILE:transport_test>)
+  set_tests_properties(verbs PROPERTIES ENVIRONMENT SOFTROCE_TIMEOUT=1400)
+
+  # ThreadSanitizer cannot be combined with the others, so it replaces them from here on.
+  set_directory_properties(PROPERTIES
+    COMPILE_OPTIONS "-fsanitize=thread;-g1;-O1" LINK_OPTIONS -fsanitize=thread)
+  add_transport_test(_threads)
+  set_tests_properties(transport_threads PROPERTIES
+    ENVIRONMENT TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0)
+else()
+  add_transport("")
+  install(TARGETS nccl-net-gpupath nccl-tuner-gpupath LIBRARY DESTINATION gpupath/launch/lib)
+endif()

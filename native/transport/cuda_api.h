@@ -14,6 +14,8 @@ constexpr int CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1;
 constexpr int CU_MEM_ALLOCATION_TYPE_PINNED = 1;
 constexpr int CU_MEM_LOCATION_TYPE_DEVICE = 1;
 constexpr int CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3;
+constexpr int CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX = 0;
+constexpr int CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100;
 
 struct CUipcMemHandle {
   char reserved[64];
@@ -45,6 +47,7 @@ struct CUmemAccessDesc {
 // Only their types are used. A CUdeviceptr is given as a pointer, which is passed alike.
 int cuInit(unsigned flags);
 int cuGetErrorName(int status, const char** name);
+int cuDeviceGetCount(int* count);
 int cuDevicePrimaryCtxRetain(void** context, int device);
 int cuCtxGetCurrent(void** context);
 int cuCtxSetCurrent(void* context);
@@ -57,6 +60,7 @@ int cuMemFree_v2(void* pointer);
 int cuMemGetAddressRange_v2(char** base, size_t* bytes, void* pointer);
 int cuMemGetHandleForAddressRange(void* handle, void* pointer, size_t bytes, int type,
                                   uint64_t flags);
+int cuFlushGPUDirectRDMAWrites(int target, int scope);
 int cuIpcGetMemHandle(CUipcMemHandle* handle, void* pointer);
 int cuIpcOpenMemHandle_v2(char** pointer, CUipcMemHandle handle, unsigned flags);
 int cuIpcCloseMemHandle(void* pointer);
@@ -73,5 +77,8 @@ int cuModuleGetFunction(void** function, void* module, const char* name);
 int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** arguments, void** extra);
+
+// Only the virtual GPU has this.
+int gpupath_run_on_host(void* function, void (*twin)(void** arguments));
 
 }  // namespace gpupath::cuda

@@ -16,10 +16,14 @@ using namespace cuda;
 constexpr unsigned kBlockThreads = 256;
 constexpr size_t kMostBlocks = 32;  // The rest of the GPU is the job's.
 
+void* driver() {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  return library;
+}
+
 void* find(const char* name) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  if (driver == nullptr) throw Error("GPU memory needs NVIDIA's driver, and there is none");
-  return dlsym(driver, name);
+  if (driver() == nullptr) throw Error("GPU memory needs NVIDIA's driver, and there is none");
+  return dlsym(driver(), name);
 }
 
 // TRY gives the call's status, and -1 if the driver lacks it. MUST throws.
@@ -46,6 +50,12 @@ Gpu& Gpu::get(int device) {
   Gpu*& gpu = (*gpus)[device];
   if (gpu == nullptr) gpu = new Gpu(device);
   return *gpu;
+}
+
+int Gpu::count() {
+  int count = 0;
+  if (driver() != nullptr && TRY(cuInit, 0) == 0) TRY(cuDeviceGetCount, &count);
+  return count;
 }
 
 int Gpu::device_of(const void* pointer) {
@@ -75,16 +85,23 @@ void Gpu::copy(void* to, const void* from, size_t bytes) {
   MUST(cuStreamSynchronize, stream_);
 }
 
-void Gpu::launch(const std::string& image, const char* name, size_t threads, void* argument) {
+void Gpu::launch(const Kernel& kernel, size_t threads, void* argument) {
   const Current current(*this);
   if (kernel_ == nullptr) {
     void* module = nullptr;
-    MUST(cuModuleLoadData, &module, image.c_str());
-    MUST(cuModuleGetFunction, &kernel_, module, name);
+    MUST(cuModuleLoadData, &module, kernel.image.c_str());
+    MUST(cuModuleGetFunction, &kernel_, module, kernel.name);
+    TRY(gpupath_run_on_host, kernel_, kernel.on_host);
   }
   const auto blocks = static_cast<unsigned>(std::min(threads / kBlockThreads + 1, kMostBlocks));
   MUST(cuLaunchKernel, kernel_, blocks, 1, 1, kBlockThreads, 1, 1, 0, stream_, &argument, nullptr);
   MUST(cuStreamSynchronize, stream_);
+}
+
+void Gpu::flush_nic_writes() {
+  const Current current(*this);
+  MUST(cuFlushGPUDirectRDMAWrites, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+       CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
 }
 
 DmaBuffer Gpu::export_pages(std::span<char> memory) {

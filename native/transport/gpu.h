@@ -13,17 +13,26 @@ struct DmaBuffer {
   uint64_t offset;  // Of the memory in it.
 };
 
+struct Kernel {
+  const std::string& image;  // A cubin, which is loaded once.
+  const char* name;
+  void (*on_host)(void** arguments);  // The virtual GPU runs this in its place.
+};
+
 // One GPU's primary context, and a stream of our own. Each call returns when its work is done.
 class Gpu : Pinned {
  public:
   static Gpu& get(int device);
+  // 0 if there is no driver.
+  static int count();
   // The GPU on which this memory lies.
   static int device_of(const void* pointer);
 
   // Between any two of host memory, this GPU and a GPU that it can reach.
   void copy(void* to, const void* from, size_t bytes);
-  // `image` is a cubin or PTX, and is loaded once.
-  void launch(const std::string& image, const char* name, size_t threads, void* argument);
+  void launch(const Kernel& kernel, size_t threads, void* argument);
+  // Lets kernels that are already running see what NICs have written.
+  void flush_nic_writes();
   DmaBuffer export_pages(std::span<char> memory);
 
   // Makes the GPU's context current on this thread, for as long as it lives.

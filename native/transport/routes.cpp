@@ -138,7 +138,7 @@ bool Routes::lacks_a_way(const Search& search) const {
 
 void Routes::dial(Search& search, Moment now, Need need, bool is_cut_off) {
   const auto dialling = static_cast<int>(std::ranges::count(dials_, search.lane, &Dial::lane));
-  const Duration cut_off_for = now - cut_off_at_.value_or(now);
+  const Duration cut_off_for = this->cut_off_for(now);
   const bool is_first = &search == &searches_.front();
   if (search.is_last_resort ? cut_off_for < 300ms
                             : !is_first && need != Need::kAllPaths && cut_off_for < 100ms) {

@@ -24,6 +24,8 @@ class Routes : Pinned {
   // True while anything is awaited.
   bool tick(Moment now, Need need);
 
+  // How long a path has been needed, and none has answered.
+  Duration cut_off_for(Moment now) const { return now - cut_off_at_.value_or(now); }
   std::vector<WayReport> report() const;
   std::string describe() const;
 

@@ -56,9 +56,7 @@ void Transport::open_nics(const std::vector<Nic>& nics, size_t own) {
 }
 
 void Transport::meet(const Card& card) {
-  if (card.nic_count > kMostNics || card.own_nic >= std::max(card.nic_count, 1U)) {
-    throw Error("a peer's card is malformed");
-  }
+  if (!card.is_sound()) throw Error("a peer's card is malformed");
   const auto wake = [this, id = card.id] {
     Peer& peer = peer_of(id);
     if (!std::exchange(peer.awaits_pump, true)) to_pump_.push_back(&peer);
@@ -99,6 +97,11 @@ void Transport::write(PeerId id, Write write) {
 void Transport::flush() {
   pump();
   local_.poller.wake();
+}
+
+void Transport::poll(Lock& lock) {
+  turn(lock, 0s);
+  caller_left_at_ = Clock::now();
 }
 
 bool Transport::wait(Lock& lock, const std::function<bool()>& is_done, Moment deadline) {

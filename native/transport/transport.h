@@ -46,6 +46,8 @@ class Transport : Pinned {
   // Queues it. Outside a listener, `flush` or `wait` must follow.
   void write(PeerId peer, Write write);
   void flush();
+  // Moves what it can without waiting, for a caller with a loop of its own.
+  void poll(Lock& lock);
   // Moves bytes itself while they come fast, and else sleeps. False if the deadline came first.
   bool wait(Lock& lock, const std::function<bool()>& is_done, Moment deadline);
   // Makes waiting threads ask their question again.

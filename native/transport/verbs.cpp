@@ -23,7 +23,7 @@ constexpr uint64_t kWriteId = UINT64_MAX;
 constexpr uint64_t kSendId = UINT64_MAX - 1;  // Any other id is a receive's slot.
 
 template <typename Function>
-Function* find(const char* name) {
+Function* find_verb(const char* name) {
   static void* const library = dlopen("libibverbs.so.1", RTLD_NOW);
   if (library == nullptr) throw Error("libibverbs is missing; install rdma-core");
   void* function = dlsym(library, name);
@@ -31,7 +31,7 @@ Function* find(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-#define VERB(name) find<decltype(name)>(#name)
+#define VERB(name) find_verb<decltype(name)>(#name)
 
 template <typename Object>
 using Owned = std::unique_ptr<Object, int (*)(Object*)>;
@@ -42,7 +42,7 @@ Owned<Object> own(Object* object, int (*destroy)(Object*), std::string_view what
   return {object, destroy};
 }
 
-void require(int error, std::string_view call) {
+void succeed(int error, std::string_view call) {
   if (error != 0) throw Error(std::string(call) + ": " + std::strerror(error));
 }
 
@@ -64,7 +64,7 @@ class Adapter final : public VerbsNic, public std::enable_shared_from_this<Adapt
         context(open_device(place.device)),
         domain(own(VERB(ibv_alloc_pd)(context.get()), VERB(ibv_dealloc_pd), "ibv_alloc_pd")) {
     auto* older_layout = reinterpret_cast<_compat_ibv_port_attr*>(&attributes);
-    require(VERB(ibv_query_port)(context.get(), port.port, older_layout), "ibv_query_port");
+    succeed(VERB(ibv_query_port)(context.get(), port.port, older_layout), "ibv_query_port");
     checked(VERB(ibv_query_gid)(context.get(), port.port, port.gid_index, &gid), "ibv_query_gid");
   }
 
@@ -184,7 +184,7 @@ Connection::Connection(std::shared_ptr<Adapter> nic, const VerbsRoute& route)
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
   modify(attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
   for (uint64_t slot = 0; slot < kSlots; ++slot) post_receive(slot);
-  require(ibv_req_notify_cq(completions_.get(), 0), "ibv_req_notify_cq");
+  succeed(ibv_req_notify_cq(completions_.get(), 0), "ibv_req_notify_cq");
 
   // RoCE v2 makes its UDP source port from the flow label, so each draws a path afresh.
   card_ = {.number = pair_->qp_num,
@@ -292,14 +292,14 @@ bool Connection::place(const Placement& chunk) {
 }
 
 void Connection::modify(ibv_qp_attr& attributes, int mask) {
-  require(VERB(ibv_modify_qp)(pair_.get(), &attributes, IBV_QP_STATE | mask), "ibv_modify_qp");
+  succeed(VERB(ibv_modify_qp)(pair_.get(), &attributes, IBV_QP_STATE | mask), "ibv_modify_qp");
 }
 
 void Connection::post_receive(uint64_t slot) {
   ibv_sge part{reinterpret_cast<uint64_t>(slot_at(slot)), kSlotBytes, slots_registered_->local_key};
   ibv_recv_wr request{.wr_id = slot, .next = nullptr, .sg_list = &part, .num_sge = 1};
   ibv_recv_wr* refused = nullptr;
-  require(ibv_post_recv(pair_.get(), &request, &refused), "ibv_post_recv");
+  succeed(ibv_post_recv(pair_.get(), &request, &refused), "ibv_post_recv");
 }
 
 void Connection::post(ibv_send_wr request, const char* source, size_t bytes, uint32_t key) {
@@ -307,7 +307,7 @@ void Connection::post(ibv_send_wr request, const char* source, size_t bytes, uin
   request.sg_list = &part;
   request.num_sge = 1;
   ibv_send_wr* refused = nullptr;
-  require(ibv_post_send(pair_.get(), &request, &refused), "ibv_post_send");
+  succeed(ibv_post_send(pair_.get(), &request, &refused), "ibv_post_send");
 }
 
 // Asks for the next event before it polls, so that no completion goes unannounced.
@@ -316,7 +316,7 @@ void Connection::reap() {
   ibv_cq* queue = nullptr;
   void* unused = nullptr;
   while (next_event(channel_.get(), &queue, &unused) == 0) ++events_;
-  require(ibv_req_notify_cq(completions_.get(), 0), "ibv_req_notify_cq");
+  succeed(ibv_req_notify_cq(completions_.get(), 0), "ibv_req_notify_cq");
   for (ibv_wc done{}; !is_broken_ && ibv_poll_cq(completions_.get(), 1, &done) > 0;) {
     if (done.status != IBV_WC_SUCCESS) {
       is_broken_ = true;

@@ -29,6 +29,8 @@ struct Card {
   uint32_t nic_count;
   uint32_t own_nic;
   std::array<NicCard, kMostNics> nics;
+
+  bool is_sound() const { return nic_count <= kMostNics && (own_nic < nic_count || own_nic == 0); }
 };
 
 // A place in a region, as its owner describes it to a writer.

@@ -94,6 +94,21 @@ struct Uuid {
   char bytes[16];
 };
 
+struct IpcHandle {
+  char reserved[64];
+};
+
+struct Location {
+  int type;
+  int id;
+};
+
+struct AllocationPropertiesHead {
+  int type;
+  int requestedHandleTypes;
+  Location location;
+};
+
 struct LaunchConfig {
   unsigned gridDimX, gridDimY, gridDimZ;
   unsigned blockDimX, blockDimY, blockDimZ;

@@ -27,6 +27,9 @@ STRUCTURES = {
     "LaunchConfig": "CUlaunchConfig",
     "HeuristicResult": "cublasLtMatmulHeuristicResult_t",
     "UniqueId": "ncclUniqueId",
+    "IpcHandle": "CUipcMemHandle",
+    "Location": "CUmemLocation",
+    "AllocationPropertiesHead": "CUmemAllocationProp",
     "Uuid": "CUuuid",
 }
 # By CUDA's major, what its oldest wheels do not declare. The driver is always that of CUDA 13.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "../json.h"
+#include "device.h"
 #include "memory.h"
 #include "python_calls.h"
 #include "recorder.h"
@@ -63,6 +64,8 @@ void gpupath_observe(const GpupathObserver* new_observer) { observer = new_obser
 
 const GpupathObserver* gpupath_observer() { return observer; }
 
+bool gpupath_has_real_memory() { return sheet().has_real_memory; }
+
 void gpupath_count_operator(const char* name, bool outer) {
   if (is_python_set_aside()) return;
   recorder().count(outer ? Work::kOuterOperators : Work::kInnerOperators);
@@ -107,7 +110,7 @@ void gpupath_submit_operator(void* stream, const char* description, bool recompu
 
 bool gpupath_hold(const char* holder, int64_t bytes) {
   const auto lock = lock_driver();
-  if (hold(holder, bytes)) return true;
+  if (hold(holder, bytes, current_device())) return true;
   recorder().remark(json::array("out_of_memory", bytes, holder));
   return false;
 }

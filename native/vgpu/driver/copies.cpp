@@ -1,8 +1,9 @@
-// Copies and fills. All are recorded; the small ones also happen.
+// Copies and fills. All are recorded; the small ones happen, and with real memory all do.
 #include <cstring>
 
 #include "../control.h"
 #include "../json.h"
+#include "device.h"
 #include "memory.h"
 #include "peers.h"
 #include "recorder.h"
@@ -16,6 +17,7 @@ constexpr size_t kUnobservedLimitBytes = size_t{256} << 10;
 constexpr size_t kStagingBytes = size_t{1} << 20;
 
 bool is_real(size_t bytes) {
+  if (sheet().has_real_memory) return true;
   const GpupathObserver* observer = gpupath_observer();
   return bytes <= (observer != nullptr ? observer->real_copy_limit_bytes() : kUnobservedLimitBytes);
 }

@@ -1,5 +1,5 @@
-// Devices and contexts. A process sees every GPU of its host, but they share one memory and one
-// timeline, since a rank uses only its own.
+// Devices and contexts. A process sees every GPU of its host. In a simulation they share one memory
+// and one timeline, since a rank uses only its own.
 #include "device.h"
 
 #include <array>
@@ -69,6 +69,7 @@ const DeviceSheet& sheet() {
       .minor = std::stoi(setting("GPUPATH_VGPU_MINOR")),
       .hbm_gb_per_s = std::stoi(setting("GPUPATH_VGPU_HBM_GB_PER_S")),
       .power_limit_w = std::stoi(setting("GPUPATH_VGPU_POWER_LIMIT_W")),
+      .has_real_memory = std::stoi(setting("GPUPATH_VGPU_REAL_MEMORY")) != 0,
   };
   return *instance;
 }

@@ -14,6 +14,8 @@ struct DeviceSheet {
   int major, minor;
   int hbm_gb_per_s;
   int power_limit_w;
+  // Each GPU then has its own, all of it holds its bytes, and every copy is made.
+  bool has_real_memory;
 };
 
 const DeviceSheet& sheet();

@@ -1,4 +1,4 @@
-// Modules and launches. A kernel is only its name: no device code is ever read.
+// Modules and launches. No device code is ever read: a kernel is its name, and may have a host twin.
 #include <algorithm>
 #include <cstdio>
 #include <optional>
@@ -15,6 +15,7 @@ namespace vgpu {
 
 struct Function {
   std::string name;
+  void (*twin)(void** arguments) = nullptr;
 };
 
 namespace {
@@ -25,7 +26,7 @@ thread_local std::optional<GpupathGemm> next_gemm;
 
 void note_device() {
   static const int first_device = current_device();
-  if (current_device() == first_device) return;
+  if (current_device() == first_device || sheet().has_real_memory) return;
   gpupath_notice(
       "One process launches kernels on several GPUs. They were simulated as one GPU; start one "
       "process for each, as torchrun does.");
@@ -108,8 +109,17 @@ VGPU_API Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Functio
 }
 
 VGPU_API Status cuLaunchKernel(Function* function, unsigned, unsigned, unsigned, unsigned, unsigned,
-                               unsigned, unsigned, Stream* stream, void**, void**) {
-  return launch(function, stream);
+                               unsigned, unsigned, Stream* stream, void** arguments, void**) {
+  const Status status = launch(function, stream);
+  if (status == CUDA_SUCCESS && function->twin != nullptr) function->twin(arguments);
+  return status;
+}
+
+// With real memory, `twin` then does the kernel's work at each launch.
+VGPU_API Status gpupath_run_on_host(Function* function, void (*twin)(void** arguments)) {
+  const auto lock = lock_driver();
+  if (sheet().has_real_memory) function->twin = twin;
+  return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuLaunchCooperativeKernel(Function* function, unsigned, unsigned, unsigned,

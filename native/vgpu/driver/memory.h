@@ -9,8 +9,8 @@ namespace vgpu {
 
 // Callers hold the driver's lock.
 
-// Count `bytes` more (or fewer) against the GPU's capacity. False if they do not fit.
-bool hold(const std::string& holder, int64_t bytes);
+// Count `bytes` more (or fewer) against a GPU's capacity. False if they do not fit.
+bool hold(const std::string& holder, int64_t bytes, int device);
 MemoryType memory_type(const void* pointer);
 
 }  // namespace vgpu

@@ -1,9 +1,12 @@
 // Ranges of device memory that stand for other ranks' symmetric memory.
 #include "peers.h"
 
+#include <sys/mman.h>
+
 #include <map>
 
 #include "../driver_api.h"
+#include "address_space.h"
 #include "recorder.h"
 
 namespace vgpu {
@@ -29,8 +32,10 @@ const std::string* peer_behind(const void* pointer) {
   return address < start + window.bytes ? &window.peer : nullptr;
 }
 
-VGPU_API void gpupath_open_window(const char* start, size_t bytes, const char* peer) {
+// `start` is reserved. The memory is the peer's, so it does not count against this GPU.
+VGPU_API void gpupath_open_window(char* start, size_t bytes, const char* peer) {
   const auto lock = lock_driver();
+  map(start, bytes, {}, PROT_READ | PROT_WRITE);
   windows()[start] = {bytes, peer};
 }
 

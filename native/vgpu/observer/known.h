@@ -26,6 +26,8 @@ inline bool holds_integers(const at::Tensor& tensor) {
 }
 
 inline size_t limit_bytes(const at::Tensor& tensor) {
+  static const bool has_real_memory = gpupath_has_real_memory();
+  if (has_real_memory) return SIZE_MAX;
   return holds_integers(tensor) ? kIntegerLimitBytes : kFloatLimitBytes;
 }
 

@@ -236,7 +236,7 @@ extern "C" void gpupath_observer_start() {
                                              is_pinning_memory, collective_name};
   gpupath_observe(&kObserver);
   override_readers_of_values();
-  host::leave_large_tensors_blank();
+  if (!gpupath_has_real_memory()) host::leave_large_tensors_blank();
   at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
                             .needsInputs(true)
                             .needsOutputs(true)

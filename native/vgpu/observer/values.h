@@ -36,10 +36,12 @@ inline c10::IValue on_cpu(const c10::IValue& value) {
 }
 
 inline bool is_worth_running(const Frame& frame, const c10::OperatorHandle& op) {
+  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
+  if (gpupath_has_real_memory()) return true;
   const std::string_view name = op.schema().name();
   const bool is_heavy = !frame.gemms.empty() || name.find("attention") != name.npos ||
                         name.find("conv") != name.npos || name.find("_fused_") != name.npos;
-  if (is_heavy || !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) return false;
+  if (is_heavy) return false;
 
   bool inputs_are_small = true;
   bool results_are_small = true;
@@ -94,7 +96,7 @@ inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
       if (value.const_data_ptr() != result.const_data_ptr()) on_cpu(result).copy_(value);
     });
   }
-  finish_results(frame, op.schema());
+  if (!gpupath_has_real_memory()) finish_results(frame, op.schema());
 }
 
 inline void fill_results(const Frame& frame, const c10::FunctionSchema& schema) {

@@ -20,8 +20,11 @@ def run(
         str | None, typer.Option(metavar="FILE", help="In place of GPUPATH_SERVICE.")
     ] = None,
     net: Annotated[bool, typer.Option(help="Carry NCCL's traffic on gpupath's transport.")] = True,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, max=86400, help="For a peer with no path.")
+    ] = 60,
 ) -> None:
     """Start one host's part of an NCCL job, in a good rank order and with gpupath's plugins."""
     from gpupath.launch.run import launch
 
-    launch(command, hosts, cluster, uses_net=net, say=say)
+    launch(command, hosts, cluster, uses_net=net, timeout_s=timeout, say=say)

@@ -15,6 +15,7 @@ from gpupath.network.nics import Nic, find_nics, pci_path, speed_mbps
 from gpupath.planner.advice import Advice, advise
 from gpupath.planner.client import Client, Unavailable
 from gpupath.planner.messages import Request, Seat
+from gpupath.planner.settings import Settings
 from gpupath.planner.site import Site
 
 Say = Callable[[str], None]
@@ -26,7 +27,7 @@ def plugin_path(kind: str) -> Path:
 
 
 def launch(
-    command: Sequence[str], hosts: str | None, cluster: str | None, *, uses_net: bool, say: Say
+    command: Sequence[str], hosts: str | None, cluster: str | None, *, uses_net: bool, timeout_s: int, say: Say,
 ) -> NoReturn:
     """Becomes the command."""
     environment = dict(os.environ)
@@ -42,12 +43,12 @@ def launch(
             f"{r.ranks} {r.nodes} {r.least_bytes} {r.most_bytes} {r.algorithm}"
             for r in advice.rules
         )
-        environment["GPUPATH_TUNER_RULES"] = "\n".join(rules)
+        environment["GPUPATH_TUNER_RULES"] = " ".join(rules)
     if uses_net and nics:
         _offer(environment, "NCCL_NET_PLUGIN", str(plugin_path("net")), say)
-        environment["GPUPATH_NET_NICS"] = "\n".join(map(_nic_line, nics))
+        environment["GPUPATH_NET"] = _net_setting(Settings.read(environment), timeout_s, nics)
         if any(nic.device for nic in nics):
-            # With LL a GPU reads flags while chunks still land, which is unproven on this transport.
+            # With LL a GPU reads flags while chunks still land, which is unproven here.
             _offer(environment, "NCCL_PROTO", "Simple", say)
 
     words = [word.replace("{node_rank}", environment.get("NODE_RANK", "0")) for word in command]
@@ -105,11 +106,8 @@ def _rank_variables(
 ) -> dict[str, str]:
     variables = dict.fromkeys(("NODE_RANK", "PET_NODE_RANK"), str(place))
     variables["GPUPATH_HOSTS"] = ",".join(hosts)
-    if {
-        "RANK",
-        "WORLD_SIZE",
-        "LOCAL_RANK",
-    } <= environment.keys():  # This is one rank, not a launcher.
+    is_one_rank = {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= environment.keys()  # Not a launcher.
+    if is_one_rank:
         size, local_rank = environment["WORLD_SIZE"], environment["LOCAL_RANK"]
         if not (size + local_rank).isdecimal() or int(size) % len(hosts):
             raise InputError(
@@ -125,7 +123,10 @@ def _offer(environment: dict[str, str], name: str, value: str, say: Say) -> None
         say(f"{name}={environment[name]} is kept, in place of {value}")
 
 
-def _nic_line(nic: Nic) -> str:
+def _net_setting(settings: Settings, timeout_s: float, nics: Sequence[Nic]) -> str:
     """As native/nccl/net_devices.cpp reads it."""
-    fields = nic.name, nic.address, nic.device or "-", nic.port, nic.gid_index
-    return " ".join(map(str, (*fields, speed_mbps(nic), pci_path(nic) or "-")))
+    words = [int(settings.shares_memory), int(settings.borrows_nics), settings.relay, timeout_s]
+    for nic in nics:
+        words += [nic.name, nic.address, nic.device or "-", nic.port, nic.gid_index]
+        words += [speed_mbps(nic), pci_path(nic) or "-"]
+    return " ".join(map(str, words))

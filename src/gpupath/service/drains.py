@@ -8,7 +8,7 @@ from gpupath.service.store import Store
 
 
 def set_drained(state: Path | None, name: str, *, is_drained: bool) -> str:
-    """Both directions, whose names it returns. A colon may stand for the arrow, as shells prefer."""
+    """Both directions, whose names it returns. A colon may stand for the arrow."""
     store = Store(state)
     links = Links(cluster_from_spec(store.cluster(), gpus=None))
     link = links.find(name.strip() if "->" in name else name.strip().replace(":", "->"))

@@ -124,13 +124,9 @@ class Service:
             for name in errors.keys() & known.keys():
                 self._watch.see_errors([known[name], known[name] ^ 1], errors[name])
         unknown = sorted((loads.keys() | errors.keys()) - known.keys())
-        self.warnings["prometheus"] = (
-            ""
-            if not unknown
-            else (
-                f"Prometheus gives `link` labels that the cluster lacks: {format_names([repr(x) for x in unknown])}"
-            )
-        )
+        warning = "Prometheus gives `link` labels that the cluster lacks: "
+        names = format_names(list(map(repr, unknown)))
+        self.warnings["prometheus"] = warning + names if unknown else ""
 
     def status(self) -> Status:
         with self._lock:

@@ -24,7 +24,7 @@ def prepend(environment: Mapping[str, str], name: str, *entries: str | Path) -> 
 
 
 def virtual_gpu_environment(
-    base: Mapping[str, str], gpu: Gpu, count: int, built: Path
+    base: Mapping[str, str], gpu: Gpu, count: int, built: Path, *, real_memory: bool = False
 ) -> dict[str, str]:
     """`base`, for a process that sees `count` GPUs. `built` is what `build_for` returned."""
     libraries = installed_folder() / "lib"
@@ -37,6 +37,7 @@ def virtual_gpu_environment(
         "MINOR": gpu.compute_capability[1],
         "HBM_GB_PER_S": round(gpu.hbm_gb_per_s),
         "POWER_LIMIT_W": round(gpu.power_limit_w),
+        "REAL_MEMORY": int(real_memory),
     }
     return {
         **{name: value for name, value in base.items() if name != "CUDA_VISIBLE_DEVICES"},

@@ -36,7 +36,6 @@ class _Range:
             raise torch.OutOfMemoryError(f"out of memory for {size_bytes} B of symmetric memory")
         start, size, zero = ctypes.c_void_p(), ctypes.c_size_t(self.size_bytes), ctypes.c_size_t()
         _driver.cuMemAddressReserve(ctypes.byref(start), size, zero, None, zero)
-        _driver.cuMemMap(start, size, zero, zero, zero)
         if peer:
             _driver.gpupath_open_window(start, size, peer.encode())
         self.address: int = start.value or 0

@@ -1,0 +1,258 @@
+// The transport as a network plugin for NCCL. docs/nccl.md says how it is used.
+#include <climits>
+
+#include "../transport/gpu.h"
+#include "net_devices.h"
+#include "net_ends.h"
+
+namespace gpupath::net {
+namespace {
+
+using namespace nccl::net;
+
+constexpr int kAssumedMbps = 10'000;
+constexpr size_t kMostBytes = size_t{1} << 30;  // `test` gives sizes as ints.
+
+// Each communicator is a user. The last to go takes the transports, and their threads, with it.
+struct Shared {
+  std::mutex mutex;
+  int users = 0;
+  Devices* devices = nullptr;  // Not destroyed at exit, when NCCL's threads may still run.
+  std::atomic<Logger> logger = nullptr;
+} shared;
+
+// What `listen` made, until `accept` takes it.
+struct Listening {
+  ReceivingEnd* end;
+};
+
+template <typename Work>
+int guarded(Work work) {
+  try {
+    work();
+    return kSuccess;
+  } catch (const std::exception& error) {
+    if (const Logger log = shared.logger) {
+      log(kWarning, kNetworkFlag, "gpupath", 0, "NET/gpupath: %s", error.what());
+    }
+    const auto* failure = dynamic_cast<const Failure*>(&error);
+    return failure != nullptr ? failure->status : kSystemError;
+  }
+}
+
+template <typename Work>
+int locked(Transport& transport, Work work) {
+  return guarded([&] {
+    Lock lock = transport.lock();
+    work(lock);
+    transport.flush();
+  });
+}
+
+template <typename Kind = End>
+Kind& as(void* end) {
+  return static_cast<Kind&>(*static_cast<End*>(end));
+}
+
+int init(Logger logger) {
+  shared.logger = logger;
+  return guarded([] {
+    const std::scoped_lock guard(shared.mutex);
+    if (shared.devices == nullptr) shared.devices = new Devices;
+    ++shared.users;
+  });
+}
+
+int init_communicator(void** context, uint64_t /*communicator*/, void* /*config*/, Logger logger) {
+  *context = &shared;
+  return init(logger);
+}
+
+int finalize(void* /*context*/) {
+  const std::scoped_lock guard(shared.mutex);
+  if (--shared.users == 0) delete std::exchange(shared.devices, nullptr);
+  return kSuccess;
+}
+
+int count_devices(int* count) {
+  *count = shared.devices->count();
+  return kSuccess;
+}
+
+// Over TCP it leaves GPU memory to NCCL, whose kernels stage it at no cost to the host.
+template <typename Described>
+int describe(int number, Described* into) {
+  return guarded([&] {
+    const Device& device = shared.devices->at(number);
+    const bool reaches_gpus = !device.nic.verbs.device.empty() && shared.devices->has_gpus();
+    Described described{};
+    described.name = device.name.c_str();
+    described.pci_path = device.pci_path.empty() ? nullptr : device.pci_path.c_str();
+    described.guid = number;
+    described.pointer_kinds = reaches_gpus ? kHost | kCuda : kHost;
+    described.speed_mbps = device.speed_mbps > 0 ? device.speed_mbps : kAssumedMbps;
+    described.port = device.nic.verbs.port;
+    described.most_connections = 1 << 16;
+    described.most_parts = kMostParts;
+    described.merged_count = 1;
+    described.merged[0] = number;
+    described.most_send_bytes = described.most_collective_bytes = kMostBytes;
+    *into = described;
+  });
+}
+
+int listen(int device, void* handle, void** listener) {
+  return guarded([&] {
+    Transport& transport = shared.devices->transport_of(device);
+    const Lock lock = transport.lock();
+    auto* end = new ReceivingEnd(transport, shared.devices->timeout());
+    const Handle made = end->handle();
+    std::memcpy(handle, &made, sizeof made);
+    *listener = new Listening{end};
+  });
+}
+
+// Paths are found as they are needed, so there is nothing to wait for.
+int connect(int device, void* handle, void** sender) {
+  return guarded([&] {
+    Handle given;
+    std::memcpy(&given, handle, sizeof given);
+    Transport& transport = shared.devices->transport_of(device);
+    const Lock lock = transport.lock();
+    *sender = static_cast<End*>(new SendingEnd(transport, given, shared.devices->timeout()));
+    transport.flush();
+  });
+}
+
+int accept(void* listener, void** receiver) {
+  ReceivingEnd*& end = static_cast<Listening*>(listener)->end;
+  *receiver = nullptr;
+  if (end == nullptr) return kInvalidUsage;
+  return locked(end->transport, [&](Lock&) {
+    if (end->is_connected()) *receiver = static_cast<End*>(std::exchange(end, nullptr));
+  });
+}
+
+int add_memory(void* end, void* data, size_t size, int kind, void** memory) {
+  return locked(as(end).transport, [&](Lock&) {
+    const int device = kind == kCuda ? Gpu::device_of(data) : kOnHost;
+    *memory = new Memory(as(end).add_memory(std::make_shared<Region>(data, size, device)));
+  });
+}
+
+int remove_memory(void* end, void* memory) {
+  return locked(as(end).transport, [&](Lock&) {
+    const std::unique_ptr<Memory> removed(static_cast<Memory*>(memory));
+    if (removed) as(end).transport.regions().close(removed->key);
+  });
+}
+
+// NCCL registers no memory for a buffer of no bytes.
+const Memory* memory_for(void* memory, size_t bytes) {
+  static const Memory kNothing;
+  if (bytes > INT_MAX || (memory == nullptr && bytes > 0)) {
+    throw Failure(kInvalidArgument, "a buffer is not registered, or is over 2 GiB");
+  }
+  return memory != nullptr ? static_cast<Memory*>(memory) : &kNothing;
+}
+
+int send(void* sender, void* data, size_t size, int tag, void* memory, void* /*profiler*/,
+         void** request) {
+  auto& end = as<SendingEnd>(sender);
+  return locked(end.transport, [&](Lock& lock) {
+    *request = end.send(*memory_for(memory, size), data, size, tag);
+    if (*request != nullptr) return;
+    end.check();
+    end.transport.poll(lock);
+  });
+}
+
+int receive(void* receiver, int count, void** data, size_t* sizes, int* tags, void** memories,
+            void** /*profilers*/, void** request) {
+  auto& end = as<ReceivingEnd>(receiver);
+  return locked(end.transport, [&](Lock&) {
+    if (count < 1 || count > kMostParts) throw Failure(kInvalidArgument, "too many parts");
+    std::array<ReceivingEnd::Part, kMostParts> parts{};
+    for (int part = 0; part < count; ++part) {
+      parts[part] = {memory_for(memories[part], sizes[part]), data[part], sizes[part], tags[part]};
+    }
+    *request = end.receive(std::span(parts).first(count));
+  });
+}
+
+int flush(void* /*receiver*/, int count, void** /*data*/, int* sizes, void** memories,
+          void** request) {
+  *request = nullptr;
+  return guarded([&] {
+    for (int part = 0; part < count; ++part) {
+      const int device =
+          sizes[part] > 0 ? static_cast<Memory*>(memories[part])->region->device() : kOnHost;
+      if (device != kOnHost) return Gpu::get(device).flush_nic_writes();
+    }
+  });
+}
+
+int test(void* pending, int* is_done, int* sizes) {
+  Request& request = *static_cast<Request*>(pending);
+  End& end = *request.end;
+  *is_done = 0;
+  return locked(end.transport, [&](Lock& lock) {
+    if (request.unfinished > 0) end.transport.poll(lock);
+    if (request.unfinished > 0) return end.check();
+    if (sizes != nullptr) std::copy_n(request.sizes.begin(), request.parts, sizes);
+    request.end = nullptr;
+    *is_done = 1;
+  });
+}
+
+int close_end(void* end) {
+  return end != nullptr ? locked(as(end).transport, [&](Lock&) { delete &as(end); }) : kSuccess;
+}
+
+int close_listener(void* listener) {
+  const std::unique_ptr<Listening> closed(static_cast<Listening*>(listener));
+  return close_end(closed ? static_cast<End*>(closed->end) : nullptr);
+}
+
+constexpr const char* kName = "gpupath";
+
+constexpr Calls kCalls{.accept = accept,
+                       .add_memory = add_memory,
+                       .remove_memory = remove_memory,
+                       .send = send,
+                       .receive = receive,
+                       .flush = flush,
+                       .test = test,
+                       .close_sender = close_end,
+                       .close_receiver = close_end,
+                       .close_listener = close_listener};
+
+template <typename Described>
+constexpr Plugin<Described> kPlugin{
+    kName,
+    init_communicator,
+    count_devices,
+    describe<Described>,
+    [](void*, int device, void* handle, void** made) { return listen(device, handle, made); },
+    [](void*, int device, void* handle, void** made) { return connect(device, handle, made); },
+    kCalls,
+    finalize};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+extern const Plugin10 ncclNetPlugin_v10{
+    kName,
+    init,
+    count_devices,
+    describe<Properties10>,
+    listen,
+    [](int device, void*, void* handle, void** made) { return connect(device, handle, made); },
+    kCalls};
+extern const Plugin<Properties11> ncclNetPlugin_v11 = kPlugin<Properties11>;
+extern const Plugin<Properties12> ncclNetPlugin_v12 = kPlugin<Properties12>;
+}
+#pragma GCC visibility pop
+
+}  // namespace gpupath::net

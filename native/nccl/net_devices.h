@@ -1,0 +1,39 @@
+// The devices that NCCL is shown: one for each NIC that `gpupath run` chose.
+#pragma once
+
+#include "../transport/transport.h"
+
+namespace gpupath::net {
+
+using namespace transport;
+
+struct Device {
+  std::string name;
+  std::string pci_path;  // Empty for a virtual NIC.
+  int speed_mbps = 0;
+  Nic nic;
+};
+
+class Devices : Pinned {
+ public:
+  // From GPUPATH_NET, which launch/run.py writes. Throws Error.
+  Devices();
+
+  int count() const { return static_cast<int>(devices_.size()); }
+  const Device& at(int device) const;
+  // It owns the device's NIC, and borrows the others.
+  Transport& transport_of(int device);
+
+  Duration timeout() const { return timeout_; }
+  bool has_gpus() const { return gpus_ > 0; }
+
+ private:
+  Settings settings_;
+  Duration timeout_{};
+  const int gpus_;
+  std::vector<Device> devices_;
+  std::mutex mutex_;
+  std::map<int, std::unique_ptr<Transport>> transports_;
+};
+
+}  // namespace gpupath::net

@@ -1,0 +1,197 @@
+// Two transports in one process, and ways to break what lies between them.
+//
+// Inside labs/softroce.sh, GPUPATH_TEST_VERBS=1% puts them on Soft-RoCE, with that much loss.
+#pragma once
+
+#include <arpa/inet.h>
+#include <doctest/doctest.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <random>
+
+#include "transport.h"
+
+namespace gpupath::transport {
+
+enum class Medium { kMemory, kTcp, kVerbs };
+
+inline Medium network() {
+  return std::getenv("GPUPATH_TEST_VERBS") != nullptr ? Medium::kVerbs : Medium::kTcp;
+}
+
+inline std::vector<Medium> media() {
+  if (network() == Medium::kVerbs) return {Medium::kVerbs};
+  return {Medium::kMemory, Medium::kTcp};
+}
+
+inline std::string noise(size_t bytes, unsigned seed) {
+  std::mt19937_64 random(seed);
+  std::vector<uint64_t> words(bytes / 8 + 1);
+  std::ranges::generate(words, random);
+  return {reinterpret_cast<const char*>(words.data()), bytes};
+}
+
+// Either end of a socket on this host, by who calls `join` on it.
+inline File socket_at(uint32_t address, uint16_t port,
+                      int (*join)(int, const sockaddr*, socklen_t)) {
+  File made(socket(AF_INET, SOCK_STREAM, 0));
+  const sockaddr_in place{AF_INET, htons(port), {address}, {}};
+  const bool is_joined = join(*made, reinterpret_cast<const sockaddr*>(&place), sizeof place) == 0;
+  return is_joined ? std::move(made) : File();
+}
+
+// Carries TCP connections to one NIC. While it is silent it holds their bytes, to deliver late.
+class Cable : Pinned {
+ public:
+  explicit Cable(NicCard& nic) : far_(nic), door_(socket_at(nic.address, 0, bind)) {
+    sockaddr_in place{};
+    socklen_t size = sizeof place;
+    getsockname(*door_, reinterpret_cast<sockaddr*>(&place), &size);
+    nic.port = ntohs(place.sin_port);
+    listen(*door_, SOMAXCONN);
+    thread_ = std::jthread([this](const std::stop_token& stop) {
+      while (!stop.stop_requested()) carry();
+    });
+  }
+
+  std::atomic<bool> is_silent = false;
+  std::atomic<bool> cuts = false;  // It resets every connection, once.
+
+ private:
+  void carry() {
+    if (cuts.exchange(false)) ends_.clear();
+    std::vector<pollfd> files;
+    files.reserve(ends_.size() + 1);
+    for (const File& end : ends_) files.push_back({*end, POLLIN, 0});
+    files.push_back({*door_, POLLIN, 0});
+    poll(files.data(), is_silent ? 0 : files.size(), 2);
+    for (size_t end = 0; end < ends_.size() && !is_silent; ++end) {
+      if (files[end].revents == 0) continue;
+      std::array<char, 16 * kKiB> bytes;
+      const ssize_t count = recv(*ends_[end], bytes.data(), bytes.size(), 0);
+      if (count <= 0 || send(*ends_[end ^ 1], bytes.data(), count, MSG_NOSIGNAL) < 0) {
+        ends_[end] = File();
+        ends_[end ^ 1] = File();
+      }
+    }
+    if (files.back().revents == 0) return;
+    ends_.emplace_back(accept(*door_, nullptr, nullptr));
+    ends_.push_back(socket_at(far_.address, far_.port, connect));
+  }
+
+  const NicCard far_;
+  File door_;
+  std::vector<File> ends_;
+  std::jthread thread_;
+};
+
+// A sender and a receiver, each with two NICs. Lane 0 is the one that can be broken.
+class Lab : Listener, Pinned {
+ public:
+  static constexpr Context kContext = 7;
+
+  explicit Lab(Medium over, Settings settings = {}, size_t own_nic = 0) : medium(over) {
+    if (medium == Medium::kVerbs) set_silent(false);
+    settings.shares_memory = medium == Medium::kMemory;
+    sender.emplace(settings);
+    receiver.emplace(settings);
+    {
+      const Lock lock = receiver->lock();
+      receiver->open_nics(nics_of(1), own_nic);
+      receiver->listen(kContext, *this);
+      card = receiver->card();
+    }
+    if (medium == Medium::kTcp) cable.emplace(card.nics[0]);
+    const Lock lock = sender->lock();
+    sender->open_nics(nics_of(0), own_nic);
+    sender->meet(card);
+  }
+  ~Lab() override {
+    sender.reset();
+    receiver.reset();
+  }
+
+  std::vector<Nic> nics_of(int side) const {
+    const std::string host = std::to_string(side + 1);
+    if (medium != Medium::kVerbs) return {{"127.0.1." + host, {}, 0}, {"127.0.2." + host, {}, 1}};
+    return {{"10.77.1." + host, {"rxe" + host, 1, 1}, 0}, {"10.77.0.1", {"rxe0", 1, 1}, 1}};
+  }
+
+  void set_silent(bool is_silent) {
+    if (cable) {
+      cable->is_silent = is_silent;
+      return;
+    }
+    const std::string loss = is_silent ? "100%" : std::getenv("GPUPATH_TEST_VERBS");
+    const std::string command = "tc qdisc replace dev w1 root netem loss " + loss;
+    REQUIRE(std::system(command.c_str()) == 0);  // NOLINT(bugprone-command-processor)
+  }
+
+  Target open(std::span<char> memory, int device = kOnHost, const IpcHandle& ipc = {}) {
+    const auto region = std::make_shared<Region>(memory.data(), memory.size(), device);
+    region->ipc = ipc;
+    const Lock lock = receiver->lock();
+    return receiver->target(receiver->regions().open(region), 0);
+  }
+
+  void start(std::span<char> source, const Target& target, std::string note = {},
+             int device = kOnHost) {
+    const auto done = [this](Outcome outcome) {
+      outcomes_.push_back(outcome);
+      sender->announce();
+    };
+    const auto region = std::make_shared<Region>(source.data(), source.size(), device);
+    const Lock lock = sender->lock();
+    sender->write(card.id, {kContext, std::move(note), region, 0, source.size(), target, done});
+    sender->flush();
+    ++started_;
+  }
+
+  // The outcome of the last to end, once all have.
+  Outcome finish() {
+    Lock lock = sender->lock();
+    const auto have_ended = [&] { return outcomes_.size() == started_; };
+    REQUIRE_MESSAGE(sender->wait(lock, have_ended, Clock::now() + 120s), "waited 120 s for writes");
+    const Outcome last = outcomes_.back();
+    lock.unlock();
+    const Lock seen = receiver ? receiver->lock() : Lock();  // For ThreadSanitizer.
+    return last;
+  }
+
+  Outcome write(std::span<char> source, const Target& target, int device = kOnHost) {
+    start(source, target, {}, device);
+    return finish();
+  }
+
+  Counters counters() {
+    const Lock lock = sender->lock();
+    return sender->counters();
+  }
+
+  const Medium medium;
+  std::optional<Transport> sender, receiver;
+  Card card{};
+  std::optional<Cable> cable;
+  std::vector<std::string> notes;
+  std::function<void(std::string_view)> on_note;
+
+ private:
+  void on_signal(PeerId /*sender*/, std::string_view note) override {
+    notes.emplace_back(note);
+    if (on_note) on_note(note);
+  }
+
+  std::vector<Outcome> outcomes_;
+  size_t started_ = 0;
+};
+
+// Repeats `step` until `holds`.
+inline void repeat_until(const std::string& what, const std::function<bool()>& holds,
+                         const std::function<void()>& step) {
+  for (const Moment deadline = Clock::now() + 60s; !holds(); step()) {
+    REQUIRE_MESSAGE(Clock::now() < deadline, "waited 60 s until ", what);
+  }
+}
+
+}  // namespace gpupath::transport
