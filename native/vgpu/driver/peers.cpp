@@ -32,11 +32,11 @@ const std::string* peer_behind(const void* pointer) {
   return address < start + window.bytes ? &window.peer : nullptr;
 }
 
-// `start` is reserved. The memory is the peer's, so it does not count against this GPU.
+// Backs a reserved range with memory that is not counted: a peer's, or with no peer this rank's.
 VGPU_API void gpupath_open_window(char* start, size_t bytes, const char* peer) {
   const auto lock = lock_driver();
   map(start, bytes, {}, PROT_READ | PROT_WRITE);
-  windows()[start] = {bytes, peer};
+  if (peer != nullptr) windows()[start] = {bytes, peer};
 }
 
 VGPU_API void gpupath_close_window(const char* start) {

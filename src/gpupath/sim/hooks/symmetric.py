@@ -36,8 +36,7 @@ class _Range:
             raise torch.OutOfMemoryError(f"out of memory for {size_bytes} B of symmetric memory")
         start, size, zero = ctypes.c_void_p(), ctypes.c_size_t(self.size_bytes), ctypes.c_size_t()
         _driver.cuMemAddressReserve(ctypes.byref(start), size, zero, None, zero)
-        if peer:
-            _driver.gpupath_open_window(start, size, peer.encode())
+        _driver.gpupath_open_window(start, size, peer.encode() if peer else None)
         self.address: int = start.value or 0
         weakref.finalize(self, _release, start, size, held_bytes).atexit = False
         self.__cuda_array_interface__ = {
