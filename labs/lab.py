@@ -61,7 +61,7 @@ def wait_until(what: str, holds: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def launch(
-    hosts: str, script: str, *words: object, environment: Mapping[str, str] | None = None
+    hosts: str, script: str, *words: object, environment: Mapping[str, str] | None = None, errors: int | None = None,
 ) -> Iterator[subprocess.Popen[str]]:
     settings = {
         "MASTER_PORT": str(next(_ports)),
@@ -69,7 +69,7 @@ def launch(
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # It would warn that no address here has a name.
     }
     command = [FABRIC, "launch", hosts, sys.executable, str(LABS / script), *map(str, words)]
-    with _running(command, {**settings, **(environment or {})}) as process:
+    with _running(command, {**settings, **(environment or {})}, errors) as process:
         yield process
 
 

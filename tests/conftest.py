@@ -103,3 +103,23 @@ def llama(sim, examples):
     run = sim("--gpus", 16, *outputs, examples / "fsdp_llama.py", "--batch", 32, "--ac", "full")
     assert run.status == 0, run.output
     return run
+
+
+@pytest.fixture(scope="session")
+def play(tmp_path_factory):
+    """Runs functions of a script in tests/comm/scripts. Gives {function: [each rank's result]}."""
+
+    def run(script, ranks, *names, env=None, python=sys.executable):
+        folder = tmp_path_factory.mktemp("ranks")
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "GPUPATH_NICS": "lo", "OMP_NUM_THREADS": "1"}
+        done = subprocess.run(
+            [python, ROOT / "tests/comm/scripts/play.py", script, str(ranks), folder, *names],
+            env=os.environ | loopback | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=500,
+        )
+        assert done.returncode == 0, done.stderr
+        return {**json.loads(done.stdout), "stderr": done.stderr}
+
+    return run

@@ -14,6 +14,8 @@ from gpupath.collectives.names import Algorithm, Op
 from gpupath.collectives.plan import Plan
 from gpupath.collectives.schedules import NO_PARENT, Action, Schedule, double_binary_tree
 from gpupath.network.routes import SWITCH, Router
+from gpupath.planner.layouts import schedule_for
+from gpupath.planner.plan import Layout
 
 HOSTS = [{"like": "dgx-h100", "count": 3}, {"like": "dgx-h100", "count": 3, "gpus": 4, "nics": 2}]
 ROUTER = Router(cluster_from_spec({"version": 1, "name": "c", "hosts": HOSTS}, gpus=None))
@@ -115,11 +117,43 @@ def expected(op: Op, ranks: int, root: int, pieces: int, rank: int, piece: int) 
 @given(data=st.data())
 def test_steps_compute_the_collective_and_move_the_phases_bytes(op, algorithm, data):
     group = data.draw(groups(op, algorithm))
-    ranks, root = len(group), data.draw(st.integers(0, len(group) - 1))
+    root = data.draw(st.integers(0, len(group) - 1))
     (layout,) = find_layouts(ROUTER, (tuple(group),))
     schedule = Plan(ROUTER, layout, op, root, NcclSettings()).schedule(algorithm)
 
-    outputs = execute(schedule, layout.node.tolist(), op not in (Op.ALL_TO_ALL, Op.SHIFT))
+    check_both_views(schedule, op, layout.node.tolist(), root)
+
+
+@pytest.mark.parametrize(
+    "op", [Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.BROADCAST, Op.REDUCE]
+)
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    places=st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=2, max_size=11),
+    algorithm=st.sampled_from(["hierarchical", "ring", "tree"]),
+    size_bytes=st.sampled_from([4, 40_000, 1 << 30]),
+    in_order=st.booleans(),
+    turn=st.integers(0, 10),
+)
+def test_so_do_the_backends(op, places, algorithm, size_bytes, in_order, turn):
+    root = turn % len(places)
+    layout = Layout(algorithm, tuple(places))
+    schedule = schedule_for(layout, op, size_bytes, root=root, in_order=in_order)
+    check_both_views(schedule, op, list(range(len(places))), root)
+
+
+@pytest.mark.parametrize(("op", "crossings"), [(Op.ALL_REDUCE, 4), (Op.BROADCAST, 2)])
+def test_the_least_possible_passes_between_three_racks(op, crossings):
+    racks = np.arange(12) % 3
+    layout = Layout("hierarchical", tuple((rank % 3, rank % 6) for rank in range(12)))
+    edges = [phase.listed() for phase in schedule_for(layout, op, 1 << 30, root=5).phases(1)]
+    crossing = sum(each.size_bytes[racks[each.src] != racks[each.dst]].sum() for each in edges)
+    assert crossing == pytest.approx(crossings)
+
+
+def check_both_views(schedule, op, node, root):
+    ranks = len(node)
+    outputs = execute(schedule, node, op not in (Op.ALL_TO_ALL, Op.SHIFT))
     for rank, pieces in enumerate(outputs):
         for piece, value in enumerate(pieces):
             assert expected(op, ranks, root, schedule.pieces, rank, piece) in (value, None)

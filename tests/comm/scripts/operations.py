@@ -17,7 +17,7 @@ class Call:
         """Whole numbers so small that every type sums and multiplies them exactly."""
         seeded = torch.Generator().manual_seed(100 * salt + self.rank)
         values = torch.randint(0, 4, (self.count if count is None else count,), generator=seeded)
-        return (values - self.dtype.is_signed).to(self.dtype).to(self.device)
+        return (values - int(self.dtype.is_signed)).to(self.dtype).to(self.device)
 
     def each(self):
         return [self.own(salt=1 + peer) for peer in range(self.ranks)]
