@@ -5,6 +5,8 @@ import sys
 
 import lab
 
+from gpupath.network.striping import Use, stripe
+
 PAIR = "r0h0,r0h1"
 NICS = "eth0,eth1,eth2,eth3"
 NIC_MBIT = 100  # Slow enough that the links are the limit, and not two cores.
@@ -33,8 +35,10 @@ def scene() -> dict[str, float]:
         with lab.job(PAIR, *SEND, GPUPATH_NICS=NICS) as borrower:
             beside_s = step_s(owner)
             borrower_s = step_s(borrower)
+    shares = stripe(32 * lab.MIB, [NIC_MBIT * 1e6 / 8] * 4, [Use.OWN] + [Use.BORROWED] * 3)
     return {
         "speedup_over_one_nic": one_s / four_s,
+        "modelled_speedup": shares.sum() / shares.max(),
         "owner_share_of_solo": solo_s / beside_s,
         "borrower_speedup_beside_owner": one_s / borrower_s,
         "one_nic_mbit_per_s": 32 * lab.MIB * 8 / one_s / 1e6,

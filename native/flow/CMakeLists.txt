@@ -1,4 +1,5 @@
-add_library(flow STATIC fair_rates.cpp finish_times.cpp paths.cpp sharing.cpp)
+add_library(flow STATIC fair_rates.cpp finish_times.cpp paths.cpp sharing.cpp striping.cpp
+  ../transport/policy.cpp)
 set_target_properties(flow PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 if(GPUPATH_TESTS)

@@ -6,6 +6,7 @@
 
 #include "fair_rates.h"
 #include "finish_times.h"
+#include "striping.h"
 
 namespace gpupath::flow {
 namespace {
@@ -54,6 +55,18 @@ void write_finish_times(const Floats& capacity, const Ints& offsets, const Ints&
   std::ranges::copy(finish_times(view(capacity), paths, flows, changes), finish_s.data());
 }
 
+// `uses` are those of network/striping.py.
+void write_stripes(size_t bytes, const Floats& bytes_per_s, const Ints& uses,
+                   const Array<double>& taken) {
+  require_length(taken.size(), bytes_per_s, uses);
+  std::vector<transport::PathState> paths(taken.size());
+  for (size_t i = 0; i < paths.size(); ++i) {
+    using enum transport::Standing;
+    paths[i] = {bytes_per_s(i), 0, 0, 0, uses(i) > 0, uses(i) > 1 ? kOwnerBusy : kWelcome};
+  }
+  std::ranges::copy(stripe(paths, bytes), taken.data());
+}
+
 }  // namespace
 }  // namespace gpupath::flow
 
@@ -61,4 +74,5 @@ NB_MODULE(_flow, module) {  // NOLINT(performance-unnecessary-value-param)
   const nanobind::call_guard<nanobind::gil_scoped_release> unlocked;
   module.def("write_fair_rates", gpupath::flow::write_fair_rates, unlocked);
   module.def("write_finish_times", gpupath::flow::write_finish_times, unlocked);
+  module.def("write_stripes", gpupath::flow::write_stripes, unlocked);
 }

@@ -15,6 +15,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "policy.h"
+
 namespace gpupath::transport {
 
 using namespace std::chrono_literals;
@@ -31,7 +33,6 @@ using Context = uint64_t;
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = kKiB * kKiB;
 constexpr size_t kMostNics = 8;
-constexpr size_t kMostChunkBytes = 512 * kKiB;
 constexpr size_t kMostNoteBytes = 64 * kKiB;
 constexpr int kOnHost = -1;  // In place of a GPU's number.
 

@@ -98,9 +98,10 @@ std::optional<Record> hear(const File& socket, std::string& heard, File& passed)
       passed = File(file);
     }
   }
-  const std::string whole = std::exchange(heard, {});
-  std::string_view bytes = whole;
-  return take<Record>(bytes);
+  std::string_view bytes = heard;
+  const auto record = take<Record>(bytes);
+  heard.clear();
+  return record;
 }
 
 std::optional<Way> router_that_dropped(const File& socket) {

@@ -5,24 +5,23 @@
 #include <limits>
 #include <tuple>
 
-#include "basics.h"
-
 namespace gpupath::transport {
 namespace {
 
-constexpr size_t kLeastChunkBytes = 16 * kKiB;
+constexpr size_t kPageBytes = 4 << 10;
+constexpr size_t kLeastChunkBytes = 16 << 10;
 constexpr double kChunkS = 0.002;
 // A path keeps this much queued ahead of its bottleneck: enough to outlast a thread's wait for a
 // core, and too little to fill a switch. The fixed part makes paths that share a link converge.
 constexpr double kQueueS = 0.010;
-constexpr double kQueueBytes = 24 * kKiB;
-constexpr double kMostFlyingBytes = 4 * kMiB;
+constexpr double kQueueBytes = 24 << 10;
+constexpr double kMostFlyingBytes = 4 << 20;
 
 size_t chunk_bytes(const PathState& path) {
   const double time_s = std::max(kChunkS, (path.round_trip_s + kQueueS) / kMostBorrowedChunks);
   const double bytes = path.bytes_per_s * (path.is_borrowed ? time_s : kChunkS);
   const double bounded = std::clamp<double>(bytes, kLeastChunkBytes, kMostChunkBytes);
-  return static_cast<size_t>(bounded) / (4 * kKiB) * (4 * kKiB);
+  return static_cast<size_t>(bounded) / kPageBytes * kPageBytes;
 }
 
 bool has_room(const PathState& path) {

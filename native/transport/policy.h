@@ -7,6 +7,7 @@
 
 namespace gpupath::transport {
 
+constexpr size_t kMostChunkBytes = size_t{512} << 10;
 // A borrower has at most this many chunks on a path, which bounds how long the owner waits.
 constexpr int kMostBorrowedChunks = 8;
 

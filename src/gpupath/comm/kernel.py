@@ -27,7 +27,8 @@ def reduction_cubin(major: int, minor: int) -> bytes:
         return content.raw
 
     try:
-        options = (ctypes.c_char_p * 2)(b"--std=c++17", f"-arch=sm_{major}{minor}".encode())
+        flags = b"--std=c++17", b"-default-device", f"-arch=sm_{major}{minor}".encode()
+        options = (ctypes.c_char_p * len(flags))(*flags)
         if nvrtc.nvrtcCompileProgram(program, len(options), options):
             complaint = fetch("ProgramLog").decode(errors="replace").strip("\0\n")
             raise InputError(f"NVRTC cannot compile gpupath's reduction for this GPU: {complaint}")
