@@ -7,7 +7,7 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CPP := $(filter %.cpp %.h,$(NATIVE))
 SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build frameworks demo test test-full lint native-test bench gpu-test
+.PHONY: build frameworks demo test test-full lint native-test verbs-test lab bench gpu-test
 
 build: $(VENV)/.built
 
@@ -18,13 +18,17 @@ demo: build
 		--model 8b --seq 8192 --batch 1 --ac full
 	@echo; echo "The same report with plots: build/demo.html"
 
+lab: build
+	scripts/install_test_tools.sh --lab
+	python labs/demo.py
+
 test: lint native-test
 	pytest -n 2 --dist loadfile
 
-test-full: test frameworks
+test-full: test verbs-test frameworks
 	pytest -m full
-	for name in accuracy collective_model flow_engine record_cost sim_scale sim_speed \
-		torchtitan_rows trace_speed; do \
+	for name in accuracy collective_model collectives faults flow_engine multi_nic \
+		record_cost sim_scale sim_speed torchtitan_rows trace_speed; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
 gpu-test: build
@@ -32,6 +36,7 @@ gpu-test: build
 
 bench: build
 	@test -f benchmarks/$(NAME).py || { echo "give NAME=, a script in benchmarks/" >&2; exit 2; }
+	if grep -q '^import lab$$' benchmarks/$(NAME).py; then scripts/install_test_tools.sh --lab >&2; fi
 	python benchmarks/$(NAME).py
 
 lint: build build/native/build.ninja
@@ -44,11 +49,16 @@ lint: build build/native/build.ninja
 
 native-test: build/native/build.ninja
 	cmake --build build/native
-	ctest --test-dir build/native --output-on-failure
+	ctest --test-dir build/native --output-on-failure -j2
+
+verbs-test: build/native/build.ninja
+	scripts/install_test_tools.sh --verbs
+	cmake --build build/native
+	ctest --test-dir build/native --output-on-failure -C verbs -R verbs
 
 # clang-tidy is slow, so a file is checked again only when it or a header has changed.
 TIDY_FLAGS = -p build/native
-build/tidy/native/flow/module.cpp.ok: TIDY_FLAGS = -p build/package
+build/tidy/native/flow/module.cpp.ok build/tidy/native/comm/module.cpp.ok: TIDY_FLAGS = -p build/package
 build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
 	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include
 build/tidy/%.ok: % $(filter %.h,$(CPP)) .clang-tidy
@@ -85,6 +95,6 @@ build/transformer-engine/.ready: scripts/build_transformer_engine.py | build/fra
 	$(@D)/bin/python $<
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE) $(wildcard /usr/include/infiniband/verbs.h)
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/package -e . >&2
 	touch $@

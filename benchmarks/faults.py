@@ -71,4 +71,6 @@ def scene(count: int) -> dict[str, float]:
 
 if __name__ == "__main__":
     with contextlib.suppress(KeyboardInterrupt):
-        print(json.dumps(lab.on_fabric(scene, int(sys.argv[1]) if sys.argv[1:] else FAULTS, nics=2)))
+        print(
+            json.dumps(lab.on_fabric(scene, int(sys.argv[1]) if sys.argv[1:] else FAULTS, nics=2))
+        )

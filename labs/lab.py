@@ -61,7 +61,11 @@ def wait_until(what: str, holds: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def launch(
-    hosts: str, script: str, *words: object, environment: Mapping[str, str] | None = None, errors: int | None = None,
+    hosts: str,
+    script: str,
+    *words: object,
+    environment: Mapping[str, str] | None = None,
+    errors: int | None = None,
 ) -> Iterator[subprocess.Popen[str]]:
     settings = {
         "MASTER_PORT": str(next(_ports)),

@@ -1,13 +1,26 @@
 #!/bin/sh
-# Installs what the tests need and pip does not bring: doctest, a browser for the HTML report, and
-# iproute2 for labs/fabric.sh.
+# Installs what the tests need and pip does not bring. With --lab, only what labs/fabric.sh needs.
+# With --verbs, also what labs/softroce.sh does.
 set -eu
 
 missing=""
-echo '#include <doctest/doctest.h>' | c++ -E -x c++ - >/dev/null 2>&1 || missing="doctest-dev"
-{ command -v chromium || command -v chromium-browser || command -v google-chrome; } >/dev/null ||
-  missing="$missing chromium"
-PATH=$PATH:/usr/sbin:/sbin command -v tc >/dev/null || missing="$missing iproute2"
+PATH=$PATH:/usr/sbin:/sbin
+program() { command -v "$1" >/dev/null || missing="$missing $2"; }
+header() { echo "#include <$1>" | c++ -E -x c++ - >/dev/null 2>&1 || missing="$missing $2"; }
+
+program tc iproute2
+if [ "${1:-}" != --lab ]; then
+  header doctest/doctest.h doctest-dev
+  header infiniband/verbs.h libibverbs-dev
+  program openssl openssl
+  { command -v chromium-browser || command -v google-chrome; } >/dev/null || program chromium chromium
+fi
+if [ "${1:-}" = --verbs ]; then
+  program qemu-system-x86_64 qemu-system-x86
+  program busybox busybox-static
+  program depmod kmod
+  [ -e /etc/libibverbs.d/rxe.driver ] || missing="$missing ibverbs-providers"
+fi
 [ -n "$missing" ] || exit 0
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
@@ -15,6 +28,6 @@ if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
   # shellcheck disable=SC2086
   DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing >/dev/null
 else
-  echo "The tests need these packages. On Debian: sudo apt-get install $missing" >&2
+  echo "This needs more packages. On Debian: sudo apt-get install$missing" >&2
   exit 1
 fi

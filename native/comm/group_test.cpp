@@ -25,7 +25,8 @@ std::shared_ptr<Program> all_reduce(int rank, size_t count) {
 struct Rank {
   explicit Rank(Medium medium) : transport({.shares_memory = medium == Medium::kMemory}) {
     const Lock lock = transport.lock();
-    const Nic loopback = medium == Medium::kVerbs ? Nic{"10.77.0.1", {"rxe0", 1, 1}} : Nic{"127.0.0.1"};
+    const Nic loopback =
+        medium == Medium::kVerbs ? Nic{"10.77.0.1", {"rxe0", 1, 1}} : Nic{"127.0.0.1"};
     transport.open_nics({loopback}, 0);
     card = transport.card();
     group.emplace(transport, 2, 60s);
@@ -59,7 +60,8 @@ void on_each_rank(Medium medium, const std::function<void(int, std::optional<Ran
     members.push_back({cards.back().id, 10 + static_cast<int>(members.size())});
   }
   std::vector<std::jthread> threads;
-  for (int number = 0; Rank& rank : {std::ref(*ranks[0]), std::ref(*ranks[1]), std::ref(*ranks[2])}) {
+  for (int number = 0;
+       Rank& rank : {std::ref(*ranks[0]), std::ref(*ranks[1]), std::ref(*ranks[2])}) {
     const Lock lock = rank.transport.lock();
     for (const Card& card : cards) rank.transport.meet(card);
     rank.group->meet(members, number++);

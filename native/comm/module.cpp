@@ -301,7 +301,9 @@ void bind(nb::module_& module) {
       .def("counters", counters);
 
   nb::class_<PyProgram>(module, "Program").def("__init__", make_program);
-  nb::class_<PyOperation>(module, "Operation").def("is_over", [](const PyOperation& self) { return self.operation->is_over.load(); });
+  nb::class_<PyOperation>(module, "Operation").def("is_over", [](const PyOperation& self) {
+    return self.operation->is_over.load();
+  });
   nb::class_<PyGroup>(module, "Group")
       .def(nb::init<Transport&, Context, double>())
       .def("meet", &PyGroup::meet)

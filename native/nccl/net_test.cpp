@@ -15,10 +15,9 @@ constexpr int kHostMemory = 1;
 constexpr int kCudaMemory = 2;
 
 void give_nics(const std::string& timeout_s = "60") {
-  const std::string nics =
-      network() == Medium::kVerbs
-          ? " w1 10.77.1.1 rxe1 1 1 400000 /sys/a w2 10.77.1.2 rxe2 1 1 0 -"
-          : " eth0 127.0.1.1 - 1 0 400000 /sys/a eth1 127.0.2.1 - 1 0 0 -";
+  const std::string nics = network() == Medium::kVerbs
+                               ? " w1 10.77.1.1 rxe1 1 1 400000 /sys/a w2 10.77.1.2 rxe2 1 1 0 -"
+                               : " eth0 127.0.1.1 - 1 0 400000 /sys/a eth1 127.0.2.1 - 1 0 0 -";
   setenv("GPUPATH_NET", ("0 1 copy " + timeout_s + nics).c_str(), 1);
 }
 
@@ -156,7 +155,8 @@ TEST_CASE("each version describes its devices within its own record, and carries
 
     Connection connection(net);
     const size_t largest = network() == Medium::kVerbs || version < 12 ? kMiB : 64 * kMiB;
-    for (const size_t bytes : {size_t{0}, size_t{1}, kMostChunkBytes - 1, kMostChunkBytes + 1, largest}) {
+    for (const size_t bytes :
+         {size_t{0}, size_t{1}, kMostChunkBytes - 1, kMostChunkBytes + 1, largest}) {
       connection.pass(bytes);
     }
   }

@@ -30,7 +30,8 @@ int init(void** context, size_t ranks, size_t nodes) {
   size_t its_ranks = 0;
   size_t its_nodes = 0;
   std::string name;
-  for (Rule rule{}; words >> its_ranks >> its_nodes >> rule.least_bytes >> rule.most_bytes >> name;) {
+  for (Rule rule{};
+       words >> its_ranks >> its_nodes >> rule.least_bytes >> rule.most_bytes >> name;) {
     rule.algorithm = std::ranges::find(kAlgorithms, name) - kAlgorithms.begin();
     const bool is_known = rule.algorithm < std::ssize(kAlgorithms);
     if (is_known && its_ranks == ranks && its_nodes == nodes) rules->push_back(rule);
@@ -83,7 +84,8 @@ struct Plugin {
 
 #pragma GCC visibility push(default)
 extern "C" {
-extern const Plugin<int(size_t, size_t, void*, void**)> ncclTunerPlugin_v4{"gpupath", init_4, choose, finalize};
+extern const Plugin<int(size_t, size_t, void*, void**)> ncclTunerPlugin_v4{"gpupath", init_4,
+                                                                           choose, finalize};
 using Later = Plugin<int(void**, uint64_t, size_t, size_t)>;
 extern const Later ncclTunerPlugin_v5{"gpupath", init_5, choose, finalize};
 extern const Later ncclTunerPlugin_v6 = ncclTunerPlugin_v5;

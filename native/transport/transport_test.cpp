@@ -176,7 +176,8 @@ TEST_CASE("a borrower leaves a NIC whose owner uses it, and a dead owner's mark 
         parse_address(lab.nics_of(direction == Direction::kSending ? 0 : 1)[0].address);
     std::jthread owner([&](const std::stop_token& stop) {
       for (Board board(this_host()); !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
-        board.mark(address, direction, Clock::now() + 45ms);  // In case this thread is kept waiting.
+        board.mark(address, direction,
+                   Clock::now() + 45ms);  // In case this thread is kept waiting.
       }
     });
     // A starved machine may still let a mark lapse, so one clean stretch is enough.
@@ -220,7 +221,8 @@ TEST_CASE("the policy stripes by rate, caps a borrower, and skips a path that wo
     paths[choice->path].flying_bytes += choice->bytes;
     ++paths[choice->path].flying_chunks;
   }
-  const auto share = static_cast<double>(paths[0].flying_bytes) / static_cast<double>(paths[1].flying_bytes);
+  const auto share =
+      static_cast<double>(paths[0].flying_bytes) / static_cast<double>(paths[1].flying_bytes);
   CHECK(share == doctest::Approx(3).epsilon(0.15));
   CHECK(paths[2].flying_chunks == kMostBorrowedChunks);
 

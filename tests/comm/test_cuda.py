@@ -53,14 +53,16 @@ def test_our_declarations_of_the_driver_match_nvidias(tmp_path):
         *(f"same(&::{name}, &ours::{name})" for name in calls),
         *(f"int(::{name}) == ours::{name}" for name in constants),
         *(f"sizeof(::{name}) == sizeof(ours::{name})" for name in records),
-        "offsetof(CUmemAllocationProp, allocFlags) == offsetof(ours::CUmemAllocationProp, allocFlags)",
+        " == ".join(f"offsetof({of}::CUmemAllocationProp, allocFlags)" for of in ("", "ours")),
     ]
     source = f"""
         #include "{DECLARED}"
         #include <cuda.h>
         namespace ours = gpupath::cuda;
         template <typename R, typename... A, typename... B>
-        constexpr bool same(R (*)(A...), int (*)(B...)) {{ return ((sizeof(A) == sizeof(B)) && ...); }}
+        constexpr bool same(R (*)(A...), int (*)(B...)) {{
+          return ((sizeof(A) == sizeof(B)) && ...);
+        }}
     """
     (tmp_path / "check.cpp").write_text(source + "".join(f"static_assert({c});\n" for c in checks))
     headers = inspect_interpreter(sys.executable).cuda_headers

@@ -48,7 +48,10 @@ def test_one_of_slurms_ranks_is_renumbered():
 
 
 def test_the_tuner_is_installed():
-    assert ctypes.c_char_p.in_dll(ctypes.CDLL(plugin_path("tuner")), "ncclTunerPlugin_v6").value == b"gpupath"
+    assert (
+        ctypes.c_char_p.in_dll(ctypes.CDLL(plugin_path("tuner")), "ncclTunerPlugin_v6").value
+        == b"gpupath"
+    )
 
 
 def test_the_command_keeps_its_status_and_the_users_own_plugin():

@@ -69,4 +69,6 @@ def test_ranks_are_seated_by_address_or_name():
     seats = [Seat("x", ("172.17.0.2", "10.1.1.4")), Seat("R0H1.example.org")]
     assert LAB.seat(seats).tolist() == [3, 1]
     with pytest.raises(InputError, match=r"\[addresses\] has 'spine9'"):
-        Site(cluster_from_spec(LAB.cluster.spec | {"addresses": {"spine9": ["10.9.9.9"]}}, gpus=None))
+        Site(
+            cluster_from_spec(LAB.cluster.spec | {"addresses": {"spine9": ["10.9.9.9"]}}, gpus=None)
+        )

@@ -23,7 +23,9 @@ class Served:
 
     def start(self):
         words = ["--cluster", LAB, "--state", self.state, "--listen", "127.0.0.1:0", *self._flags]
-        self.process = subprocess.Popen([GPUPATH, "serve", *words], stderr=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            [GPUPATH, "serve", *words], stderr=subprocess.PIPE, text=True
+        )
         said = self.process.stderr.readline()
         self.url = re.search(r"https?://\S+", said)[0]
 

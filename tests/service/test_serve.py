@@ -160,7 +160,11 @@ def test_observing_gives_no_plan_and_shows_what_one_would_change(serve, open_pag
 def test_plans_avoid_what_a_switchs_counters_show(serve, metric):
     class Prometheus(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            links = ["leaf0->spine0", "leaf9->spine0"] if metric in urllib.parse.unquote(self.path) else []
+            links = (
+                ["leaf0->spine0", "leaf9->spine0"]
+                if metric in urllib.parse.unquote(self.path)
+                else []
+            )
             series = [{"metric": {"link": link}, "value": [1.5, "12000000"]} for link in links]
             self.send_response(200)
             self.end_headers()

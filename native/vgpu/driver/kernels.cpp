@@ -1,4 +1,5 @@
-// Modules and launches. No device code is ever read: a kernel is its name, and may have a host twin.
+// Modules and launches. No device code is ever read: a kernel is its name, and may have a host
+// twin.
 #include <algorithm>
 #include <cstdio>
 #include <optional>

@@ -24,7 +24,9 @@ Memory& memory() {
   return *instance;
 }
 
-int64_t& used_bytes(int device) { return memory().used_bytes[sheet().has_real_memory ? device : 0]; }
+int64_t& used_bytes(int device) {
+  return memory().used_bytes[sheet().has_real_memory ? device : 0];
+}
 
 bool is_pinned(const void* pointer) {
   auto after = memory().pinned.upper_bound(static_cast<const char*>(pointer));
@@ -111,7 +113,8 @@ VGPU_API Status cuMemHostRegister_v2(void* pointer, size_t bytes, unsigned /*fla
 
 VGPU_API Status cuMemHostUnregister(void* pointer) {
   const auto lock = lock_driver();
-  return memory().pinned.erase(static_cast<char*>(pointer)) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  return memory().pinned.erase(static_cast<char*>(pointer)) != 0 ? CUDA_SUCCESS
+                                                                 : CUDA_ERROR_INVALID_VALUE;
 }
 
 VGPU_API Status cuPointerGetAttribute(void* value, PointerAttribute attribute,
@@ -122,8 +125,11 @@ VGPU_API Status cuPointerGetAttribute(void* value, PointerAttribute attribute,
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *static_cast<int*>(value) = type; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: *static_cast<const void**>(value) = pointer; break;
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: 
-      *static_cast<int*>(value) = sheet().has_real_memory && type == CU_MEMORYTYPE_DEVICE ? range_at(pointer)->second.backing.device : current_device(); break;
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      *static_cast<int*>(value) = sheet().has_real_memory && type == CU_MEMORYTYPE_DEVICE
+                                      ? range_at(pointer)->second.backing.device
+                                      : current_device();
+      break;
     default: return CUDA_ERROR_NOT_SUPPORTED;
   }
   return CUDA_SUCCESS;

@@ -1,6 +1,10 @@
 """The process group that torch.distributed calls."""
 
+# PyTorch's stubs describe its bindings' overloads, and not what it calls on a subclass.
+# mypy: disable-error-code="override, assignment"
+
 import atexit
+import copy
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -82,8 +86,8 @@ def _create(options: Any, _: object) -> "ProcessGroup":
 
 def _fold_of(opts: Any, tensor: Tensor) -> Any:
     """A copy, since the options may not outlive the call."""
-    op = getattr(opts, "reduceOp", opts or _SUM)
-    op = op.__copy__() if isinstance(op, dist.ReduceOp) else dist.ReduceOp(op)
+    op: Any = getattr(opts, "reduceOp", opts or _SUM)
+    op = copy.copy(op) if isinstance(op, dist.ReduceOp) else dist.ReduceOp(op)
     check_fold(tensor.dtype, op.op.name)
     return op
 
@@ -101,7 +105,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, invitation: Invitation) -> None:
         self._rank, self._ranks = invitation.rank, len(invitation.global_ranks)
-        super().__init__(self._rank, self._ranks)  # type: ignore[call-arg, arg-type]
+        super().__init__(self._rank, self._ranks)  # type: ignore[call-arg]
         self.communicator, self._steering = join(invitation)
         self._on = Collectives(self.communicator)
         self._runner = Runner(self.communicator)
@@ -114,14 +118,14 @@ class ProcessGroup(dist.ProcessGroup):
         [tensor] = tensors
         is_plain = tensor.is_cpu and tensor.dtype in _COMMON_DTYPES and not tensor.is_sparse
         is_now = not getattr(opts, "asyncOp", True) and self._runner.is_idle
-        if (
-            is_plain and is_now and tensor.is_contiguous() and opts.reduceOp == _SUM
-        ):  # The short way.
+        if is_plain and is_now and tensor.is_contiguous() and opts.reduceOp == _SUM:
+            # The commonest call skips all that it does not need.
             shape = dtype_name(tensor.dtype), tensor.element_size(), tensor.numel()
             try:
-                return self.communicator.run(Call(Op.ALL_REDUCE, *shape, "SUM"), tensor.data_ptr())
+                self.communicator.run(Call(Op.ALL_REDUCE, *shape, "SUM"), tensor.data_ptr())
             except _native.Error as error:
                 raise backend_error(error) from None
+            return None
         op = _fold_of(opts, tensor)
         return self._submit(lambda: self._on.all_reduce(tensor, op), tensors, (), opts)
 

@@ -102,7 +102,7 @@ class Communicator:
         self._program.cache_clear()
 
     def _broadcast(self, array: np.typing.NDArray[np.integer]) -> None:
-        call = Call(Op.BROADCAST, count=array.nbytes, root=0, purpose="an agreement on the plan")
+        call = Call(Op.BROADCAST, elements=array.nbytes, root=0, purpose="an agreement on the plan")
         self.native.run(self._program(call), array.ctypes.data, 0, ON_HOST)
 
 

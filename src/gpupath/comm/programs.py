@@ -27,7 +27,7 @@ class Call(NamedTuple):
     op: Op
     dtype: str = "uint8"
     item_bytes: int = 1
-    count: int = 0  # Elements in the whole buffer.
+    elements: int = 0  # In the whole buffer.
     fold: str = ""
     root: int | None = None
     blocks: tuple[int, ...] = ()  # Elements of each rank, where they own or are sent blocks.
@@ -36,13 +36,13 @@ class Call(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.count * self.item_bytes
+        return self.elements * self.item_bytes
 
     def describe(self, global_ranks: Sequence[int]) -> str:
         """Only what all ranks must agree on."""
         if self.purpose:
             return self.purpose
-        amount = "" if self.op == Op.ALL_TO_ALL else f"{self.count} "
+        amount = "" if self.op == Op.ALL_TO_ALL else f"{self.elements} "
         how = [self.fold.lower()] if self.fold else []
         how += [] if self.root is None else [f"root {global_ranks[self.root]}"]
         if self.op != Op.ALL_TO_ALL and len(set(self.blocks)) > 1:
@@ -64,7 +64,7 @@ def collective_program(
             schedule = schedule_for(layout, call.op, call.size_bytes, root=root, in_order=in_order)
             steps, counts = (
                 schedule.steps(rank),
-                call.blocks or _shares(call.count, schedule.pieces),
+                call.blocks or _shares(call.elements, schedule.pieces),
             )
         spans = _spans(counts, call.item_bytes)
         if call.op in (Op.GATHER, Op.SCATTER) and rank != root:

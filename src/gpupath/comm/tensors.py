@@ -59,7 +59,7 @@ def check_fold(dtype: torch.dtype, fold: str) -> None:
 
 
 def copy_into(targets: Sequence[Tensor], whole: Tensor) -> None:
-    for target, part in zip(targets, whole.split([t.numel() for t in targets]), strict=True):
+    for target, part in zip(targets, whole.split_with_sizes([t.numel() for t in targets]), strict=True):
         target.copy_(part.view(target.shape))
 
 
@@ -100,7 +100,7 @@ class Collectives:
     def reduce_scatter(self, output: Tensor, whole: Tensor, blocks: Sequence[int], op: Any) -> None:
         """`whole` is used up."""
         self._fold(Op.REDUCE_SCATTER, whole, op, blocks=blocks)
-        copy_into([output], whole.split(list(blocks))[self._rank])
+        copy_into([output], whole.split_with_sizes(blocks)[self._rank])
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         with _flat(tensor) as flat:
@@ -108,7 +108,7 @@ class Collectives:
 
     def all_gather(self, whole: Tensor, own: Tensor, blocks: Sequence[int]) -> None:
         with _flat(whole) as flat:
-            place = flat.split(list(blocks))[self._rank]
+            place = flat.split_with_sizes(blocks)[self._rank]
             if place.data_ptr() != own.data_ptr():
                 place.copy_(own.reshape(-1))
             self._run(Op.ALL_GATHER, flat, blocks=blocks)
@@ -138,7 +138,7 @@ class Collectives:
         with _flat(output) as flat:
             if flat.data_ptr() == source.data_ptr():
                 source = source.clone()
-            flat.split(list(received))[self._rank].copy_(source.split(list(sent))[self._rank])
+            flat.split_with_sizes(received)[self._rank].copy_(source.split_with_sizes(sent)[self._rank])
             shape = dtype_name(flat.dtype), flat.element_size(), source.numel()
             call = Call(Op.ALL_TO_ALL, *shape, blocks=tuple(sent), received=tuple(received))
             self._group.run(call, source.data_ptr(), flat.data_ptr(), settled_device(flat))
@@ -160,7 +160,7 @@ class Collectives:
             self._has_kernel = True
         self._run(kind, wide, fold, root, blocks)
         if fold == "AVG":
-            result = wide.split(list(blocks))[self._rank] if blocks else wide
+            result = wide.split_with_sizes(blocks)[self._rank] if blocks else wide
             result.div_(self._ranks, rounding_mode=None if wide.is_floating_point() else "trunc")
         if not is_native:
             flat.copy_(wide)

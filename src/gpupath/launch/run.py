@@ -27,7 +27,13 @@ def plugin_path(kind: str) -> Path:
 
 
 def launch(
-    command: Sequence[str], hosts: str | None, cluster: str | None, *, uses_net: bool, timeout_s: int, say: Say,
+    command: Sequence[str],
+    hosts: str | None,
+    cluster: str | None,
+    *,
+    uses_net: bool,
+    timeout_s: int,
+    say: Say,
 ) -> NoReturn:
     """Becomes the command."""
     environment = dict(os.environ)

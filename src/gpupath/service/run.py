@@ -57,9 +57,8 @@ def serve(
         )
         host, port = listener.getsockname()[:2]
         scheme = "https" if options.tls_cert else "http"
-        say(
-            f"serving {site.cluster.name} at {scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-        )
+        host = f"[{host}]" if ":" in host else host
+        say(f"serving {site.cluster.name} at {scheme}://{host}:{port}")
         say("for its status page, give `gpupath tenant operator-token` as the password")
         uvicorn.Server(config).run([listener])
 

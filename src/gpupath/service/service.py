@@ -83,10 +83,8 @@ class Service:
         live = _Live(stored, Job(self.site.seat(request.ranks)), 0)
         plan_jobs(self.site, [live.job], Health())  # Its slow part, while others are served.
         with self._lock:
-            if (
-                sum(x.stored.tenant == tenant.name for x in self._jobs.values())
-                >= MAX_JOBS_A_TENANT
-            ):
+            own = [each for each in self._jobs.values() if each.stored.tenant == tenant.name]
+            if len(own) >= MAX_JOBS_A_TENANT:
                 raise TooManyJobs
             self.store.save_job(stored)
             self._jobs[stored.id] = live

@@ -55,7 +55,9 @@ def tags_and_any_source(rank, join):
 
 def repeatable(rank, join):
     values = torch.randn(70_001, generator=torch.Generator().manual_seed(rank))
-    in_order = sum(torch.randn(70_001, generator=torch.Generator().manual_seed(r)) for r in range(4))
+    in_order = sum(
+        torch.randn(70_001, generator=torch.Generator().manual_seed(r)) for r in range(4)
+    )
     join(GPUPATH_FIXED_ORDER="1", GPUPATH_RACK=str(rank % 2))
     dist.all_reduce(values)
     return [hashlib.md5(each.numpy()).hexdigest() for each in (values, in_order)]
@@ -68,7 +70,10 @@ def halves_round_as_pytorch_does(rank, join):
     patterns = [torch.randperm(65536, generator=torch.Generator().manual_seed(r)) for r in (0, 1)]
     for dtype in (torch.float16, torch.bfloat16) if rank < 2 else ():
         first, second = (each.to(torch.int16).view(dtype) for each in patterns)
-        for op, expected in ((dist.ReduceOp.SUM, first + second), (dist.ReduceOp.PRODUCT, first * second)):
+        for op, expected in (
+            (dist.ReduceOp.SUM, first + second),
+            (dist.ReduceOp.PRODUCT, first * second),
+        ):
             dist.all_reduce(own := (first, second)[rank].clone(), op, pair)
             torch.testing.assert_close(own, expected, rtol=0, atol=0, equal_nan=True)
     return "equal"

@@ -81,4 +81,13 @@ def folds(rank, join):
     return compare([*ordered, *bitwise, *itertools.product(FOLDS[:1], NUMBERS, counts, [Op.AVG])])
 
 
-PLAYS = ["sizes", "on_tcp_in_racks", "ring", "tree", "in_fixed_order", "subgroup", "dtypes", "folds"]
+PLAYS = [
+    "sizes",
+    "on_tcp_in_racks",
+    "ring",
+    "tree",
+    "in_fixed_order",
+    "subgroup",
+    "dtypes",
+    "folds",
+]

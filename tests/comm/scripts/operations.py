@@ -90,7 +90,9 @@ def all_to_all(call):
 
 
 def shift(call):
-    after, before = (dist.get_global_rank(call.group, (call.rank + d) % call.ranks) for d in (1, -1))
+    after, before = (
+        dist.get_global_rank(call.group, (call.rank + d) % call.ranks) for d in (1, -1)
+    )
     tensor = call.own(salt=9)
     moves = [(dist.isend, call.own(), after), (dist.irecv, tensor, before)]
     for work in dist.batch_isend_irecv([dist.P2POp(*move, call.group) for move in moves]):

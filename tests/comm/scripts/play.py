@@ -51,7 +51,9 @@ def main(script, ranks, folder, *names):
         for _ in range(int(ranks)):
             os.wait()
         files = (Path(f"{stem}-{rank}.json") for rank in range(int(ranks)))
-        results[name] = [json.loads(file.read_text()) if file.exists() else "died" for file in files]
+        results[name] = [
+            json.loads(file.read_text()) if file.exists() else "died" for file in files
+        ]
     print(json.dumps(results))
 
 

@@ -83,6 +83,9 @@ def _make_group(
     _check_size(arguments["group_size"], len(ranks))
     _note_late_tuning()
 
+    if "gpupath" in arguments["backend"]:
+        link.notice("The script's gpupath backend was simulated as NCCL.")
+        arguments["backend"] = c10d.Backend("cpu:gloo,cuda:nccl")
     backend = arguments["backend"]
     devices = c10d.BackendConfig(backend).get_device_backend_map()
     on_gloo = [device for device, name in devices.items() if name == "gloo"]
