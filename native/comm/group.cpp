@@ -10,6 +10,7 @@ namespace {
 constexpr size_t kRemembered = 1024;
 constexpr Duration kWatchInterval = 20ms;
 constexpr Duration kCheckInterval = 500ms;
+constexpr Duration kTieGrace = 20s;  // For a third rank to say which of two is odd.
 constexpr size_t kLetterPartBytes = 32 * kKiB;
 constexpr size_t kMostLetterBytes = 64 * kMiB;
 constexpr size_t kMostLetters = 1 << 16;
@@ -185,9 +186,10 @@ bool Group::on_tick(Moment now) {
   }
   // Who is odd shows only once all have called.
   const auto has_called = [](const auto& answer) { return !answer.second.empty(); };
-  const bool is_clear =
-      !overdue && answers.size() == members_.size() && std::ranges::all_of(answers, has_called);
-  if (is_clear || now >= deadline) {
+  const size_t callers = std::ranges::count_if(answers, has_called);
+  const bool is_clear = !overdue && callers == members_.size();
+  const Duration grace = !overdue && callers < 3 ? kTieGrace : 0s;
+  if (is_clear || now >= deadline + std::min(grace, timeout_ / 2)) {
     fail(verdict(*inquiry_));
   } else {
     for (const auto& [peer, answer] : answers) {

@@ -87,6 +87,7 @@ class Receiver::Inbound final : public Watcher {
       throw Error("a malformed frame");
     }
     note_.resize(header_.note_bytes);
+    local_.suspects_a_fault |= header_.is_resent != 0;
     if (header_.fence != 0) receiver_.fence(sender, header_.fence);
     if (header_.bytes > 0 && nic_ == local_.card.own_nic) {
       local_.board.mark(local_.card.nics[nic_].address, Direction::kReceiving, Clock::now());

@@ -52,6 +52,7 @@ struct Local {
   Regions regions;
   const std::unique_ptr<Relay> relay;
   Counters counters;
+  bool suspects_a_fault = false;  // A path fell silent here, or at a peer.
 };
 
 // A pair of NICs, one at each end.

@@ -39,6 +39,10 @@ void Path::doubt() {
   push(nullptr, 0);
 }
 
+void Path::probe() {
+  if (is_usable() && is_idle() && !lane.is_in_memory()) push(nullptr, 0);
+}
+
 void Path::let_go() {
   for (size_t place = 0; place < frames_.size(); ++place) {
     const Frame& frame = frames_[place];
@@ -126,6 +130,7 @@ void Path::begin(Frame& frame) {
   const Write& write = chunk.transfer->write;
   frame.header = {.kind = Kind::kChunk,
                   .is_last = chunk.is_last(),
+                  .is_resent = chunk.is_resent,
                   .bytes = static_cast<uint32_t>(chunk.bytes),
                   .note_bytes = static_cast<uint32_t>(chunk.is_last() ? write.note.size() : 0),
                   .context = write.context,

@@ -62,6 +62,8 @@ class Path final : public Watcher {
   void send(std::shared_ptr<Chunk> chunk);
   // Until it answers, the path is given nothing.
   void doubt();
+  // Gives an idle path something to answer, so that its silence would show.
+  void probe();
   // Closes it if it could still read a source that is about to be given back.
   void let_go();
   void close() { stream_.reset(); }

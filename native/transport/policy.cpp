@@ -14,7 +14,7 @@ constexpr double kChunkS = 0.002;
 // A path keeps this much queued ahead of its bottleneck: enough to outlast a thread's wait for a
 // core, and too little to fill a switch. The fixed part makes paths that share a link converge.
 constexpr double kQueueS = 0.010;
-constexpr double kQueueBytes = 24 << 10;
+constexpr double kQueueBytes = 48 << 10;  // For all paths to a peer.
 constexpr double kMostFlyingBytes = 4 << 20;
 
 size_t chunk_bytes(const PathState& path) {
@@ -24,9 +24,10 @@ size_t chunk_bytes(const PathState& path) {
   return static_cast<size_t>(bounded) / kPageBytes * kPageBytes;
 }
 
-bool has_room(const PathState& path) {
+bool has_room(const PathState& path, size_t paths) {
   if (path.is_borrowed && path.flying_chunks >= kMostBorrowedChunks) return false;
-  const double window = path.bytes_per_s * (path.round_trip_s + kQueueS) + kQueueBytes;
+  const double window = path.bytes_per_s * (path.round_trip_s + kQueueS) +
+                        kQueueBytes / static_cast<double>(paths);
   return static_cast<double>(path.flying_bytes) < std::min(window, kMostFlyingBytes);
 }
 
@@ -63,7 +64,7 @@ std::optional<Choice> choose_for_chunk(std::span<const PathState> paths, size_t 
     all_bytes_per_s += path.bytes_per_s;
     const double time_s = finish_s(path, size_on(path));
     soonest_s = std::min(soonest_s, time_s);
-    if (has_room(path) && time_s < chosen_s) {
+    if (has_room(path, paths.size()) && time_s < chosen_s) {
       chosen_s = time_s;
       choice = {number, size_on(path)};
     }

@@ -59,6 +59,12 @@ int Routes::count_live(Lane lane, std::optional<Way> way) const {
   }));
 }
 
+// Routers limit their answers, so beside two named ways an unnamed path is likely a copy of one.
+int Routes::paths_wanted(Lane lane, Way way) const {
+  if (way != kUnknownWay) return 1;
+  return count_live(lane) - count_live(lane, kUnknownWay) >= 2 ? 0 : kMostUnknownPaths;
+}
+
 void Routes::collect_dials(Moment now) {
   for (Dial& each : dials_) {
     each.tick(now);
@@ -109,6 +115,7 @@ void Routes::watch_paths(Moment now) {
   paths.remove_if([](const Path& path) { return !path.is_open(); });
   // Others may share the link that failed. To find that out one by one would take too long.
   if (has_lost) std::ranges::for_each(paths, &Path::doubt);
+  local_.suspects_a_fault |= has_lost;
 }
 
 // The oldest go first, so that a way which has healed is drawn again.
@@ -117,7 +124,7 @@ void Routes::prune(const Search& search) {
   for (Path& path : paths) {
     if (count < 2) return;
     if (path.lane != search.lane) continue;
-    const int enough = path.way == kUnknownWay ? kMostUnknownPaths : 1;
+    const int enough = paths_wanted(search.lane, path.way);
     const bool is_spare = path.is_idle() && count_live(search.lane, path.way) > enough;
     if (is_spare || (count > kMostPaths && (path.is_silent || path.is_idle()))) {
       path.close();
@@ -129,9 +136,13 @@ void Routes::prune(const Search& search) {
 bool Routes::lacks_a_way(const Search& search) const {
   if (count_live(search.lane) == 0) return true;
   if (search.ways.contains(kOnlyWay)) return false;
-  const auto is_lacking = [&](Way way) { return count_live(search.lane, way) == 0; };
-  // Nothing tells whether a lost path of an unknown way has been replaced.
-  return (search.lost_at && search.ways.contains(kUnknownWay)) ||
+  const auto is_lacking = [&](Way way) {
+    return way != kUnknownWay && count_live(search.lane, way) == 0;
+  };
+  // Nothing tells whether a lost unnamed path has been replaced. And where routers do answer, more
+  // knocks will find names to take the unnamed ones' place.
+  const bool has_unnamed = count_live(search.lane, kUnknownWay) > 0;
+  return (has_unnamed && (search.lost_at || search.ways.size() > 1)) ||
          std::ranges::any_of(search.ways, is_lacking) ||
          std::ranges::any_of(planned_ways, is_lacking);
 }
@@ -165,9 +176,10 @@ void Routes::dial(Search& search, Moment now, Need need, bool is_cut_off) {
 
   const Lane lane = search.lane;
   const auto is_wanted = [this, lane](Way way) {
-    return way == kUnknownWay || std::ranges::none_of(paths, [&](const Path& path) {
-             return path.lane == lane && path.way == way && path.is_usable();
-           });
+    return std::ranges::none_of(paths, [&](const Path& path) {
+      return path.lane == lane && path.is_usable() &&
+             (way == kUnknownWay ? paths_wanted(lane, way) == 0 : path.way == way);
+    });
   };
   for (count = std::min(count, kMostDials - dialling); count > 0; --count) {
     dials_.emplace_back(local_, card, lane, is_wanted);

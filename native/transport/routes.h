@@ -50,6 +50,7 @@ class Routes : Pinned {
   void lay_lanes();
   Search& search_of(Lane lane);
   int count_live(Lane lane, std::optional<Way> way = {}) const;
+  int paths_wanted(Lane lane, Way way) const;
   void collect_dials(Moment now);
   void adopt(Dial& dial, Search& search);
   void watch_paths(Moment now);

@@ -14,10 +14,22 @@ void set_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
 
+// BBR paces by an estimate that bursts of collectives mislead, and now and then all but stops for
+// 200 ms, which looks like a fault. Paths keep their own windows, so plain Reno does better.
+void avoid_bbr(int socket) {
+  std::array<char, 16> name{};
+  socklen_t size = name.size() - 1;
+  getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+  if (!std::string_view(name.data()).starts_with("bbr")) return;
+  constexpr std::string_view kAlwaysAllowed = "reno";
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kAlwaysAllowed.data(), kAlwaysAllowed.size());
+}
+
 class TcpStream final : public Stream {
  public:
   explicit TcpStream(File socket) : socket_(std::move(socket)) {
     set_option(*socket_, IPPROTO_TCP, TCP_NODELAY, 1);
+    avoid_bbr(*socket_);
     // So that the far end of a path that was closed during a fault does not stay for good.
     set_option(*socket_, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(*socket_, IPPROTO_TCP, TCP_KEEPIDLE, 60);

@@ -10,6 +10,7 @@ namespace {
 
 constexpr Duration kBusyTick = 2ms;
 constexpr Duration kIdleTick = 100ms;
+constexpr Duration kProbeInterval = 50ms;
 constexpr Duration kCallerSpins = 200us;
 // Our own thread stands aside this long, so that a caller in a tight loop wakes nobody.
 constexpr Duration kCallerMayReturn = 1ms;
@@ -173,6 +174,11 @@ void Transport::tick(Moment now) {
   is_busy_ = false;
   receiver_.tick();
   for (Door& door : doors_) is_busy_ |= door.tick(now);
+  // A collective would otherwise meet one fault on each of its hops in turn.
+  if (now - probed_at_ > kProbeInterval && std::exchange(local_.suspects_a_fault, false)) {
+    probed_at_ = now;
+    for (auto& [id, peer] : peers_) std::ranges::for_each(peer.routes.paths, &Path::probe);
+  }
   for (auto& [id, peer] : peers_) is_busy_ |= peer.tick(now);
   // A listener may stop listening as it is called.
   for (auto next = listeners_.begin(); next != listeners_.end();) {

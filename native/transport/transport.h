@@ -78,7 +78,7 @@ class Transport : Pinned {
   std::map<PeerId, Peer> peers_;
   std::vector<Peer*> to_pump_;
 
-  Moment ticked_at_, caller_left_at_;
+  Moment ticked_at_, probed_at_, caller_left_at_;
   bool is_busy_ = false;
   int spinning_ = 0;
   int sleeping_ = 0;

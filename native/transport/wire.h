@@ -49,7 +49,7 @@ struct Header {
   Kind kind = Kind::kPing;
   uint16_t is_placed = 0;  // A NIC or GPU has already put the payload in the region.
   uint16_t is_last = 0;    // Of its write, so it carries the signal.
-  uint16_t unused = 0;
+  uint16_t is_resent = 0;
   uint32_t bytes = 0;
   uint32_t note_bytes = 0;
   Context context = 0;
