@@ -4,7 +4,6 @@ A fault's stall is its longest step, less the median step of the healthy fabric.
 slow only because half of the fabric is gone counts too.
 """
 
-import contextlib
 import json
 import random
 import sys
@@ -69,8 +68,23 @@ def scene(count: int) -> dict[str, float]:
     }
 
 
+def a_lasting_fault() -> dict[str, float]:
+    """allreduce_bench.py loses the service and an uplink in its second step, for good."""
+    words = "--backend", "gpupath", "--bytes", 16 * lab.MIB, "--iters", 20
+    with lab.service() as service:
+        variables = service.tenant("a")
+        with lab.launch(
+            lab.INTERLEAVED, "allreduce_bench.py", *words, environment=variables
+        ) as run:
+            lab.wait_until("it is under way", lambda: lab.sent_bytes()["leaf0 up0"] > 12 * lab.MIB)
+            service.kill()
+            lab.link("leaf0", "up0", "drop")
+            result = json.loads(run.communicate(timeout=300)[0])
+    if not result["correct"]:
+        sys.exit("a sum was wrong")
+    return {"one_uplink_median_s": result["median_s"], "one_uplink_max_s": result["max_s"]}
+
+
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        print(
-            json.dumps(lab.on_fabric(scene, int(sys.argv[1]) if sys.argv[1:] else FAULTS, nics=2))
-        )
+    faults = int(sys.argv[1]) if sys.argv[1:] else FAULTS
+    print(json.dumps(lab.on_fabric(scene, faults, nics=2) | lab.on_fabric(a_lasting_fault)))

@@ -168,7 +168,11 @@ void Path::take_ack(const Ack& ack) {
   size_t bytes = 0;
   for (size_t place = 0; place < frames; ++place) bytes += frames_[place].weight_bytes;
   const Moment now = Clock::now();
-  if (!is_silent) learn(ack, now, frames_[frames - 1].sent_at, bytes);
+  // Frames that sat through a silence would make the path slow to notice the next one.
+  if (is_silent) revived_at_ = now;
+  if (const Moment sent_at = frames_[frames - 1].sent_at; sent_at > revived_at_) {
+    learn(ack, now, sent_at, bytes);
+  }
   waiting_since_ = now;
   is_silent = is_doubted_ = false;
   peer_.busy_nics = ack.busy_nics;

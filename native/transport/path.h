@@ -116,7 +116,7 @@ class Path final : public Watcher {
   std::array<char, 16 * sizeof(Ack)> acks_{};
   size_t ack_bytes_ = 0;
   bool is_doubted_ = false;
-  Moment waiting_since_;
+  Moment waiting_since_, revived_at_;
   // The rate is the ratio of two sums that fade. They begin as a cautious guess.
   double recent_bytes_ = 2000;
   double recent_busy_s_ = 0.001;

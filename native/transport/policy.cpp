@@ -26,8 +26,8 @@ size_t chunk_bytes(const PathState& path) {
 
 bool has_room(const PathState& path, size_t paths) {
   if (path.is_borrowed && path.flying_chunks >= kMostBorrowedChunks) return false;
-  const double window = path.bytes_per_s * (path.round_trip_s + kQueueS) +
-                        kQueueBytes / static_cast<double>(paths);
+  const double window =
+      path.bytes_per_s * (path.round_trip_s + kQueueS) + kQueueBytes / static_cast<double>(paths);
   return static_cast<double>(path.flying_bytes) < std::min(window, kMostFlyingBytes);
 }
 

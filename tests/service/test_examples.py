@@ -28,4 +28,6 @@ def test_the_prolog_exports_a_users_token_and_never_fails(tmp_path):
 def test_they_give_serve_only_its_own_flags(name):
     settings = re.sub("#.*", "", (EXAMPLES / name).read_text())
     parameters = typer.main.get_command(app).commands["serve"].params
-    assert {"--cluster"} < set(re.findall(r"--\w[\w-]+", settings)) <= {p.opts[0] for p in parameters}
+    assert (
+        {"--cluster"} < set(re.findall(r"--\w[\w-]+", settings)) <= {p.opts[0] for p in parameters}
+    )

@@ -59,7 +59,9 @@ def check_fold(dtype: torch.dtype, fold: str) -> None:
 
 
 def copy_into(targets: Sequence[Tensor], whole: Tensor) -> None:
-    for target, part in zip(targets, whole.split_with_sizes([t.numel() for t in targets]), strict=True):
+    for target, part in zip(
+        targets, whole.split_with_sizes([t.numel() for t in targets]), strict=True
+    ):
         target.copy_(part.view(target.shape))
 
 
@@ -138,7 +140,9 @@ class Collectives:
         with _flat(output) as flat:
             if flat.data_ptr() == source.data_ptr():
                 source = source.clone()
-            flat.split_with_sizes(received)[self._rank].copy_(source.split_with_sizes(sent)[self._rank])
+            flat.split_with_sizes(received)[self._rank].copy_(
+                source.split_with_sizes(sent)[self._rank]
+            )
             shape = dtype_name(flat.dtype), flat.element_size(), source.numel()
             call = Call(Op.ALL_TO_ALL, *shape, blocks=tuple(sent), received=tuple(received))
             self._group.run(call, source.data_ptr(), flat.data_ptr(), settled_device(flat))
