@@ -39,13 +39,13 @@ bench: build
 	if grep -q '^import lab$$' benchmarks/$(NAME).py; then scripts/install_test_tools.sh --lab >&2; fi
 	python benchmarks/$(NAME).py
 
-lint: build build/native/build.ninja
+lint: build/native/build.ninja build
 	ruff check
 	ruff format --check
 	mypy
 	lint-imports --no-logo
 	clang-format --dry-run --Werror $(CPP)
-	@$(MAKE) -s -j2 $(patsubst %,build/tidy/%.ok,$(filter %.cpp,$(CPP)))
+	@$(MAKE) -s -j2 $(UNITS:%=build/tidy/%/UnifiedSource.ok) $(ALONE:%=build/tidy/%.ok)
 
 native-test: build/native/build.ninja
 	cmake --build build/native
@@ -56,9 +56,24 @@ verbs-test: build/native/build.ninja
 	cmake --build build/native
 	ctest --test-dir build/native --output-on-failure -C verbs -R verbs
 
-# clang-tidy is slow, so a file is checked again only when it or a header has changed.
+# clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
+# are checked as one, under the name that makes the analyzer look into the files a unit includes.
+UNITS := transport net tests
+transport_FILES := $(filter-out %_test.cpp %/module.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp))
+net_FILES := $(filter-out %_test.cpp,$(wildcard native/nccl/net*.cpp))
+tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp) native/nccl/net_test.cpp
+ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$(CPP)))
+.SECONDEXPANSION:
+build/tidy/%/UnifiedSource.ok: $$($$*_FILES) $(filter %.h,$(CPP)) .clang-tidy
+	mkdir -p $(@D)
+	printf '#include "$(CURDIR)/%s"  // NOLINT\n' $($*_FILES) >$(@:.ok=.cpp)
+	clang-tidy --quiet $(@:.ok=.cpp) -- -std=c++20 -DNET_PLUGIN='""' -DTUNER_PLUGIN='""'
+	touch $@
+
+# A file is checked again only when it or a header has changed.
 TIDY_FLAGS = -p build/native
 build/tidy/native/flow/module.cpp.ok build/tidy/native/comm/module.cpp.ok: TIDY_FLAGS = -p build/package
+build/tidy/native/nccl/tuner.cpp.ok: TIDY_FLAGS = -- -std=c++20
 build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
 	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include
 build/tidy/%.ok: % $(filter %.h,$(CPP)) .clang-tidy
@@ -95,6 +110,6 @@ build/transformer-engine/.ready: scripts/build_transformer_engine.py | build/fra
 	$(@D)/bin/python $<
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE) $(wildcard /usr/include/infiniband/verbs.h)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(NATIVE)
 	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/package -e . >&2
 	touch $@

@@ -29,7 +29,7 @@ struct Rank {
         medium == Medium::kVerbs ? Nic{"10.77.0.1", {"rxe0", 1, 1}} : Nic{"127.0.0.1"};
     transport.open_nics({loopback}, 0);
     card = transport.card();
-    group.emplace(transport, 2, 60s);
+    group = std::make_unique<Group>(transport, 2, 60s);
   }
   ~Rank() {
     const Lock lock = transport.lock();
@@ -48,26 +48,26 @@ struct Rank {
 
   Transport transport;
   Card card{};
-  std::optional<Group> group;
+  std::unique_ptr<Group> group;
 };
 
-void on_each_rank(Medium medium, const std::function<void(int, std::optional<Rank>&)>& work) {
-  std::array<std::optional<Rank>, kRanks> ranks;
+void on_each_rank(Medium medium, const std::function<void(int, std::unique_ptr<Rank>&)>& work) {
+  std::array<std::unique_ptr<Rank>, kRanks> ranks;
   std::vector<Card> cards;
   std::vector<Member> members;
   for (auto& rank : ranks) {
-    cards.push_back(rank.emplace(medium).card);
+    rank = std::make_unique<Rank>(medium);
+    cards.push_back(rank->card);
     members.push_back({cards.back().id, 10 + static_cast<int>(members.size())});
   }
-  std::vector<std::jthread> threads;
-  for (int number = 0;
-       Rank& rank : {std::ref(*ranks[0]), std::ref(*ranks[1]), std::ref(*ranks[2])}) {
-    const Lock lock = rank.transport.lock();
-    for (const Card& card : cards) rank.transport.meet(card);
-    rank.group->meet(members, number++);
+  for (int number = 0; const auto& rank : ranks) {
+    const Lock lock = rank->transport.lock();
+    for (const Card& card : cards) rank->transport.meet(card);
+    rank->group->meet(members, number++);
   }
+  std::array<std::jthread, kRanks> threads;
   for (int number = 0; number < kRanks; ++number) {
-    threads.emplace_back(work, number, std::ref(ranks[number]));
+    threads[number] = std::jthread(work, number, std::ref(ranks[number]));
   }
 }
 
@@ -75,7 +75,7 @@ void on_each_rank(Medium medium, const std::function<void(int, std::optional<Ran
 
 TEST_CASE("a pipelined sum is right at every size") {
   for (const Medium medium : media()) {
-    on_each_rank(medium, [](int number, std::optional<Rank>& rank) {
+    on_each_rank(medium, [](int number, std::unique_ptr<Rank>& rank) {
       for (const int count : {0, 1, 8192, 8193, 150'001, 5}) {
         std::vector<int> values(count);
         std::vector<int> expected(count);
@@ -92,11 +92,11 @@ TEST_CASE("a pipelined sum is right at every size") {
 
 TEST_CASE("every rank learns who called something else, or died") {
   for (const Medium medium : media()) {
-    on_each_rank(medium, [](int number, std::optional<Rank>& rank) {
+    on_each_rank(medium, [](int number, std::unique_ptr<Rank>& rank) {
       std::vector<int> values(number == 1 ? 50'000 : 60'000);
       CHECK(rank->sum(number, values).starts_with("ranks disagree: rank 11 called a sum of 50000"));
     });
-    on_each_rank(medium, [](int number, std::optional<Rank>& rank) {
+    on_each_rank(medium, [](int number, std::unique_ptr<Rank>& rank) {
       if (number == 2) return rank.reset();
       std::vector<int> values(60'000);
       CHECK(rank->sum(number, values).starts_with("rank 12 has exited or died"));

@@ -87,7 +87,7 @@ struct Float16 {
 
 template <typename Format, typename Combine>
 GPUPATH_ANYWHERE void fold_with(const Reduction& work, Stride stride, Combine combine) {
-  using Stored = typename Format::Stored;
+  using Stored = typename Format::Stored;  // NOLINT(readability-redundant-typename): C++17
   Stored* __restrict into = static_cast<Stored*>(work.into);
   const Stored* __restrict from = static_cast<const Stored*>(work.from);
   const unsigned long long count = work.bytes / sizeof(Stored);

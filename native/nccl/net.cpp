@@ -227,6 +227,15 @@ constexpr Calls kCalls{.accept = accept,
                        .close_receiver = close_end,
                        .close_listener = close_listener};
 
+constexpr Plugin10 kPlugin10{
+    kName,
+    init,
+    count_devices,
+    describe<Properties10>,
+    listen,
+    [](int device, void*, void* handle, void** made) { return connect(device, handle, made); },
+    kCalls};
+
 template <typename Described>
 constexpr Plugin<Described> kPlugin{
     kName,
@@ -242,14 +251,7 @@ constexpr Plugin<Described> kPlugin{
 
 #pragma GCC visibility push(default)
 extern "C" {
-extern const Plugin10 ncclNetPlugin_v10{
-    kName,
-    init,
-    count_devices,
-    describe<Properties10>,
-    listen,
-    [](int device, void*, void* handle, void** made) { return connect(device, handle, made); },
-    kCalls};
+extern const Plugin10 ncclNetPlugin_v10 = kPlugin10;
 extern const Plugin<Properties11> ncclNetPlugin_v11 = kPlugin<Properties11>;
 extern const Plugin<Properties12> ncclNetPlugin_v12 = kPlugin<Properties12>;
 }

@@ -75,7 +75,7 @@ template <Plain Record>
 std::optional<Record> take(std::string_view& bytes) {
   if (bytes.size() < sizeof(Record)) return {};
   Record record;
-  std::memcpy(&record, bytes.data(), sizeof record);
+  bytes.copy(reinterpret_cast<char*>(&record), sizeof record);
   bytes.remove_prefix(sizeof record);
   return record;
 }

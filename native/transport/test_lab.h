@@ -16,7 +16,7 @@ namespace gpupath::transport {
 
 enum class Medium { kMemory, kTcp, kVerbs };
 
-inline Medium network() {
+inline Medium network() noexcept {
   return std::getenv("GPUPATH_TEST_VERBS") != nullptr ? Medium::kVerbs : Medium::kTcp;
 }
 
@@ -94,15 +94,15 @@ class Lab : Listener, Pinned {
   explicit Lab(Medium over, Settings settings = {}, size_t own_nic = 0) : medium(over) {
     if (medium == Medium::kVerbs) set_silent(false);
     settings.shares_memory = medium == Medium::kMemory;
-    sender.emplace(settings);
-    receiver.emplace(settings);
+    sender = std::make_unique<Transport>(settings);
+    receiver = std::make_unique<Transport>(settings);
     {
       const Lock lock = receiver->lock();
       receiver->open_nics(nics_of(1), own_nic);
       receiver->listen(kContext, *this);
       card = receiver->card();
     }
-    if (medium == Medium::kTcp) cable.emplace(card.nics[0]);
+    if (medium == Medium::kTcp) cable = std::make_unique<Cable>(card.nics[0]);
     const Lock lock = sender->lock();
     sender->open_nics(nics_of(0), own_nic);
     sender->meet(card);
@@ -170,9 +170,9 @@ class Lab : Listener, Pinned {
   }
 
   const Medium medium;
-  std::optional<Transport> sender, receiver;
+  std::unique_ptr<Transport> sender, receiver;
   Card card{};
-  std::optional<Cable> cable;
+  std::unique_ptr<Cable> cable;
   std::vector<std::string> notes;
   std::function<void(std::string_view)> on_note;
 

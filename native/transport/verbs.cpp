@@ -17,6 +17,9 @@ namespace gpupath::transport {
 namespace {
 
 constexpr size_t kSlotBytes = 16 * kKiB;
+// Verbs want their records zeroed, though some of their enums have no zero.
+// NOLINTBEGIN(bugprone-invalid-enum-default-initialization)
+
 constexpr uint32_t kSlots = 32;  // For each of sending and receiving.
 constexpr uint32_t kMostWrites = 64;
 constexpr uint64_t kWriteId = UINT64_MAX;
@@ -99,7 +102,7 @@ class Connection final : public QueuePair {
   Connection(std::shared_ptr<Adapter> nic, const VerbsRoute& route);
   ~Connection() override {
     pair_.reset();
-    VERB(ibv_ack_cq_events)(completions_.get(), events_);  // Or destroying the queue would wait.
+    acknowledge_(completions_.get(), events_);  // Or destroying the queue would wait.
   }
 
   QueuePairCard card() const override { return card_; }
@@ -129,6 +132,7 @@ class Connection final : public QueuePair {
   const std::unique_ptr<Registration> slots_registered_;
   const Owned<ibv_comp_channel> channel_;
   const Owned<ibv_cq> completions_;
+  decltype(ibv_ack_cq_events)* const acknowledge_ = VERB(ibv_ack_cq_events);
   std::deque<Borrowed> writes_;
   Owned<ibv_qp> pair_{nullptr, nullptr};
   QueuePairCard card_;
@@ -335,6 +339,8 @@ void Connection::reap() {
 std::shared_ptr<VerbsNic> VerbsNic::open(const VerbsPort& port) {
   return std::make_shared<Adapter>(port);
 }
+
+// NOLINTEND(bugprone-invalid-enum-default-initialization)
 
 }  // namespace gpupath::transport
 

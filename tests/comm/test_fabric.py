@@ -45,6 +45,32 @@ def test_a_job_follows_its_plan_and_outlives_the_service_and_a_link():
     assert status["plan_epoch"] >= 3 and status["resent_bytes"] > 0
 
 
+def a_service_comes_late():
+    """Until it does, the job believes that all its hosts share a rack."""
+    with lab.service() as service:
+        variables = service.tenant("a") | {"GPUPATH_RACK": "one"}
+        service.kill()
+        with lab.job(lab.INTERLEAVED, "--bytes", 2 * lab.MIB, **variables) as job:
+            before = job.next_steps(8)
+            service.start()
+            lab.wait_until("a plan came", lambda: job.steps[-1].status["plan_epoch"])
+            job.next_steps(5)
+            after = job.next_steps(8)
+    return {
+        "orders": [steps[-1].status["rank_order"] for steps in (before, after)],
+        "wrong_sums": sum(step.is_wrong for step in job.steps),
+        "speedup": lab.median_s(before) / lab.median_s(after),
+    }
+
+
+@pytest.mark.full
+def test_a_running_job_takes_a_new_order_of_ranks():
+    seen = lab.on_fabric(a_service_comes_late)
+    print(seen)
+    assert seen["orders"] == [[0, 1, 2, 3], [0, 2, 1, 3]] and seen["wrong_sums"] == 0
+    assert seen["speedup"] > 1.3  # The buffer crosses between the racks once, not twice.
+
+
 def a_job_cut_in_two(stop):
     words = "--timeout-s", 4, "--until", stop
     with lab.launch("r0h0,r1h0", "steps.py", *words, errors=subprocess.PIPE) as process:

@@ -8,7 +8,7 @@ import time
 import urllib.parse
 
 import pytest
-from lab import CLUSTER, wait_until
+from lab import CLUSTER, INTERLEAVED, wait_until
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -46,6 +46,12 @@ def test_a_new_job_starts_with_an_order_and_every_path(served):
     assert ways(answer["plan"]) == BOTH_SPINES
     assert answer["plan"]["predicted_bytes_per_s"] == pytest.approx(25e6, rel=0.1)
     assert served.ask(f"/v1/jobs/{answer['job']}", token, method="DELETE")[0] == 204
+
+
+def test_a_job_on_real_nccl_is_advised_an_order_of_hosts(served):
+    variables = {"GPUPATH_SERVICE": served.url, "GPUPATH_TOKEN": token_of(served, "nccl")}
+    hosts = Request(tuple(Seat(name, (name,)) for name in INTERLEAVED.split(",")))
+    assert Client(variables, hosts).advice().order == (0, 2, 1, 3)
 
 
 def test_a_tenant_sees_only_its_own(served):

@@ -136,6 +136,14 @@ def test_gloo_passes_values_between_live_ranks(sim):
 
 
 @pytest.mark.full
+def test_a_script_that_names_our_backend_is_simulated_as_nccl(sim):
+    source = distributed("dist.all_reduce(torch.ones(1 << 20).cuda())")
+    run = sim("--gpus", 2, "train.py", source=source.replace('"nccl"', '"gpupath"'))
+    assert run.status == 0 and "simulated as NCCL" in run.output, run.output
+    assert run.result["ops"] == sim("--gpus", 2, "train.py", source=source).result["ops"]
+
+
+@pytest.mark.full
 def test_degrees_that_do_not_divide_give_the_frameworks_error(sim, examples, frameworks):
     run = sim("--python", frameworks, examples / "megatron_gpt.py", "--tp", 2, "--pp", 3)
     assert run.status == 1
