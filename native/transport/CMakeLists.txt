@@ -37,6 +37,7 @@ function(add_transport_test suffix)
     TUNER_PLUGIN="$<TARGET_FILE:nccl-tuner-gpupath${suffix}>")
   target_link_libraries(${test} PRIVATE comm${suffix} doctest::doctest)
   add_test(NAME transport${suffix} COMMAND ${test} --test-suite-exclude=gpu)
+  set_tests_properties(transport${suffix} PROPERTIES RESOURCE_LOCK loopback_nics)
 endfunction()
 
 if(GPUPATH_TESTS)

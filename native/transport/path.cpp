@@ -7,6 +7,7 @@ namespace gpupath::transport {
 namespace {
 
 constexpr Duration kLeastPatience = 100ms;
+constexpr Duration kSlownessLasts = 1s;
 constexpr double kRateMemoryS = 0.05;
 constexpr size_t kTellingBytes = 4 * kKiB;  // An ack for less says nothing of the rate.
 constexpr double kClockDrift = 1e-4;
@@ -41,6 +42,13 @@ void Path::doubt() {
 
 void Path::probe() {
   if (is_usable() && is_idle() && !lane.is_in_memory()) push(nullptr, 0);
+}
+
+void Path::forget_slowness(Moment now) {
+  if (!is_idle() || now - rated_at_ < kSlownessLasts) return;
+  if (recent_bytes_ / recent_busy_s_ >= kGuessBytes / kGuessS) return;
+  recent_bytes_ = kGuessBytes;
+  recent_busy_s_ = kGuessS;
 }
 
 void Path::let_go() {
@@ -213,6 +221,7 @@ void Path::learn(const Ack& ack, Moment now, Moment sent_at, size_t bytes) {
   round_trip_s_ += (round_trip_s - round_trip_s_) / 8;
   unqueued_trip_s_ += (unqueued_s - unqueued_trip_s_) / 8;
   if (bytes + flying_bytes_ < kTellingBytes) return;
+  rated_at_ = now;
   const double kept = std::exp(-busy_s / kRateMemoryS);
   recent_bytes_ = recent_bytes_ * kept + static_cast<double>(bytes);
   recent_busy_s_ = recent_busy_s_ * kept + busy_s;

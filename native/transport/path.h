@@ -64,6 +64,8 @@ class Path final : public Watcher {
   void doubt();
   // Gives an idle path something to answer, so that its silence would show.
   void probe();
+  // A path that is skipped as too slow is no longer measured, so its low rate must run out.
+  void forget_slowness(Moment now);
   // Closes it if it could still read a source that is about to be given back.
   void let_go();
   void close() { stream_.reset(); }
@@ -116,10 +118,11 @@ class Path final : public Watcher {
   std::array<char, 16 * sizeof(Ack)> acks_{};
   size_t ack_bytes_ = 0;
   bool is_doubted_ = false;
-  Moment waiting_since_, revived_at_;
+  Moment waiting_since_, revived_at_, rated_at_;
   // The rate is the ratio of two sums that fade. They begin as a cautious guess.
-  double recent_bytes_ = 2000;
-  double recent_busy_s_ = 0.001;
+  static constexpr double kGuessBytes = 2000, kGuessS = 0.001;
+  double recent_bytes_ = kGuessBytes;
+  double recent_busy_s_ = kGuessS;
   double round_trip_s_ = 0;
   double unqueued_trip_s_ = 0;
 };

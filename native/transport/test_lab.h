@@ -142,6 +142,7 @@ class Lab : Listener, Pinned {
       sender->announce();
     };
     const auto region = std::make_shared<Region>(source.data(), source.size(), device);
+    meet_receiver();
     const Lock lock = sender->lock();
     sender->write(card.id, {kContext, std::move(note), region, 0, source.size(), target, done});
     sender->flush();
@@ -155,7 +156,7 @@ class Lab : Listener, Pinned {
     REQUIRE_MESSAGE(sender->wait(lock, have_ended, Clock::now() + 120s), "waited 120 s for writes");
     const Outcome last = outcomes_.back();
     lock.unlock();
-    const Lock seen = receiver ? receiver->lock() : Lock();  // For ThreadSanitizer.
+    meet_receiver();
     return last;
   }
 
@@ -177,6 +178,9 @@ class Lab : Listener, Pinned {
   std::function<void(std::string_view)> on_note;
 
  private:
+  // ThreadSanitizer does not see that a wire orders its two ends.
+  void meet_receiver() { const Lock lock = receiver ? receiver->lock() : Lock(); }
+
   void on_signal(PeerId /*sender*/, std::string_view note) override {
     notes.emplace_back(note);
     if (on_note) on_note(note);

@@ -136,6 +136,21 @@ TEST_CASE("chunks leave a silent lane, never land twice, and return when it heal
   CHECK(std::ranges::count(lab.notes, "once") == 1);
 }
 
+TEST_CASE("a lane that was too slow to use is tried again") {
+  Buffers buffers;
+  Lab lab(network());
+  const Target target = lab.open(buffers.target);
+  for (int round = 0; round < 3; ++round) {
+    use_both_lanes(lab, buffers, target);
+    lab.set_silent(true);
+    lab.start(std::span(buffers.source).first(16 * kKiB), target);
+    std::this_thread::sleep_for(80ms);  // Too short for the path to be given up and replaced.
+    lab.set_silent(false);
+    lab.finish();
+  }
+  use_both_lanes(lab, buffers, target);
+}
+
 TEST_CASE("every write lands whole while connections are cut and stalled at random") {
   Buffers buffers(kLargeBytes / 4);
   Lab lab(network());
