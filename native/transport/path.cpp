@@ -7,7 +7,6 @@ namespace gpupath::transport {
 namespace {
 
 constexpr Duration kLeastPatience = 100ms;
-constexpr Duration kSlownessLasts = 1s;
 constexpr double kRateMemoryS = 0.05;
 constexpr size_t kTellingBytes = 4 * kKiB;  // An ack for less says nothing of the rate.
 constexpr double kClockDrift = 1e-4;
@@ -30,7 +29,7 @@ Path::Path(Local& local, PeerView& peer, PathId number, Lane on, Way by,
 void Path::send(std::shared_ptr<Chunk> chunk) {
   chunk->is_resent = std::exchange(chunk->path, id) != 0;
   const size_t bytes = chunk->bytes + (chunk->is_last() ? chunk->transfer->write.note.size() : 0);
-  if (chunk->bytes > 0) ++flying_chunks_;
+  if (chunk->bytes > 0 && flying_chunks_++ == 0) is_on_trial_ = passed_over_s() > kRateLastsS;
   push(std::move(chunk), bytes);
 }
 
@@ -42,13 +41,6 @@ void Path::doubt() {
 
 void Path::probe() {
   if (is_usable() && is_idle() && !lane.is_in_memory()) push(nullptr, 0);
-}
-
-void Path::forget_slowness(Moment now) {
-  if (!is_idle() || now - rated_at_ < kSlownessLasts) return;
-  if (recent_bytes_ / recent_busy_s_ >= kGuessBytes / kGuessS) return;
-  recent_bytes_ = kGuessBytes;
-  recent_busy_s_ = kGuessS;
 }
 
 void Path::let_go() {
@@ -76,7 +68,8 @@ PathState Path::state(bool is_borrowed, Standing standing) const {
           flying_bytes_,
           flying_chunks_,
           is_borrowed,
-          standing};
+          standing,
+          passed_over_s()};
 }
 
 std::vector<std::shared_ptr<Chunk>> Path::unlanded() const {
@@ -221,8 +214,10 @@ void Path::learn(const Ack& ack, Moment now, Moment sent_at, size_t bytes) {
   round_trip_s_ += (round_trip_s - round_trip_s_) / 8;
   unqueued_trip_s_ += (unqueued_s - unqueued_trip_s_) / 8;
   if (bytes + flying_bytes_ < kTellingBytes) return;
-  rated_at_ = now;
-  const double kept = std::exp(-busy_s / kRateMemoryS);
+  peer_.rated_at = rated_at_ = now;
+  double kept = std::exp(-busy_s / kRateMemoryS);
+  // An old rate weighs no more than its trial.
+  if (std::exchange(is_on_trial_, false)) kept = std::min(kept, busy_s / recent_busy_s_);
   recent_bytes_ = recent_bytes_ * kept + static_cast<double>(bytes);
   recent_busy_s_ = recent_busy_s_ * kept + busy_s;
   recent_bytes_ = std::max(recent_bytes_, recent_busy_s_ * 1e5);  // No path is written off.

@@ -50,6 +50,7 @@ struct PeerView {
   uint32_t busy_nics = 0;
   // The least that a frame has taken to arrive, by two clocks that need not agree.
   double least_trip_s = std::numeric_limits<double>::infinity();
+  Moment rated_at = {};
   std::function<void(const std::shared_ptr<Chunk>&, bool is_refused)> landed;
   std::function<void()> changed;
 };
@@ -64,8 +65,6 @@ class Path final : public Watcher {
   void doubt();
   // Gives an idle path something to answer, so that its silence would show.
   void probe();
-  // A path that is skipped as too slow is no longer measured, so its low rate must run out.
-  void forget_slowness(Moment now);
   // Closes it if it could still read a source that is about to be given back.
   void let_go();
   void close() { stream_.reset(); }
@@ -104,6 +103,7 @@ class Path final : public Watcher {
   void begin(Frame& frame);
   void read_acks();
   void take_ack(const Ack& ack);
+  double passed_over_s() const { return seconds(peer_.rated_at - rated_at_); }
   void count(const Frame& frame);
   void learn(const Ack& ack, Moment now, Moment sent_at, size_t bytes);
 
@@ -118,11 +118,11 @@ class Path final : public Watcher {
   std::array<char, 16 * sizeof(Ack)> acks_{};
   size_t ack_bytes_ = 0;
   bool is_doubted_ = false;
+  bool is_on_trial_ = false;
   Moment waiting_since_, revived_at_, rated_at_;
   // The rate is the ratio of two sums that fade. They begin as a cautious guess.
-  static constexpr double kGuessBytes = 2000, kGuessS = 0.001;
-  double recent_bytes_ = kGuessBytes;
-  double recent_busy_s_ = kGuessS;
+  double recent_bytes_ = 2000;
+  double recent_busy_s_ = 0.001;
   double round_trip_s_ = 0;
   double unqueued_trip_s_ = 0;
 };

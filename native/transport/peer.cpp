@@ -62,7 +62,6 @@ void Peer::survey(Moment now) {
   states_.clear();
   for (Path& path : routes.paths) {
     if (!path.is_usable()) continue;
-    path.forget_slowness(now);
     const auto [from, to] = path.lane;
     const bool borrows_here = !path.lane.is_in_memory() && from != local_.card.own_nic;
     const bool borrows_there = !path.lane.is_in_memory() && to != routes.card.own_nic;

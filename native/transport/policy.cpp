@@ -35,6 +35,12 @@ double finish_s(const PathState& path, size_t bytes) {
   return static_cast<double>(path.flying_bytes + bytes) / path.bytes_per_s;
 }
 
+// Trials of a slow path take at most a twentieth of the time.
+bool is_due_a_trial(const PathState& path) {
+  return path.flying_bytes == 0 &&
+         path.passed_over_s > std::max(kRateLastsS, 20 * finish_s(path, chunk_bytes(path)));
+}
+
 }  // namespace
 
 std::optional<size_t> choose_for_small(std::span<const PathState> paths) {
@@ -60,6 +66,7 @@ std::optional<Choice> choose_for_chunk(std::span<const PathState> paths, size_t 
   for (size_t number = 0; number < paths.size(); ++number) {
     const PathState& path = paths[number];
     if (path.standing != best) continue;
+    if (is_due_a_trial(path)) return Choice{number, size_on(path)};
     all_bytes += static_cast<double>(path.flying_bytes);
     all_bytes_per_s += path.bytes_per_s;
     const double time_s = finish_s(path, size_on(path));

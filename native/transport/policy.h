@@ -11,6 +11,9 @@ constexpr size_t kMostChunkBytes = size_t{512} << 10;
 // A borrower has at most this many chunks on a path, which bounds how long the owner waits.
 constexpr int kMostBorrowedChunks = 8;
 
+// A path that is passed over is not measured, so after this long it gets a chunk all the same.
+constexpr double kRateLastsS = 0.1;
+
 // How willingly a path is used. A later one serves only while no path has an earlier one.
 enum class Standing { kWelcome, kOffPlan, kOwnerBusy };
 
@@ -21,6 +24,7 @@ struct PathState {
   int flying_chunks;
   bool is_borrowed;  // Its NIC, at either end, is another rank's.
   Standing standing;
+  double passed_over_s = 0;  // How much older its rate is than the newest of the peer's paths.
 };
 
 struct Choice {

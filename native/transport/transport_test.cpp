@@ -119,13 +119,17 @@ TEST_CASE("chunks leave a silent lane, never land twice, and return when it heal
   const Target target = lab.open(buffers.target);
   const Target elsewhere = lab.open(other);
   use_both_lanes(lab, buffers, elsewhere);
-  lab.notes.clear();
 
   lab.set_silent(true);
-  lab.start(buffers.source, target, "once");
-  CHECK(lab.finish() == Outcome::kLanded);
+  const uint64_t resent_bytes = lab.counters().resent_bytes;
+  repeat_until(
+      "a chunk was resent", [&] { return lab.counters().resent_bytes > resent_bytes; },
+      [&] {
+        lab.notes.clear();
+        lab.start(buffers.source, target, "once");
+        CHECK(lab.finish() == Outcome::kLanded);
+      });
   CHECK(buffers.have_met());
-  CHECK(lab.counters().resent_bytes > 0);
   {
     const Lock lock = lab.receiver->lock();
     std::ranges::fill(buffers.target, 'r');  // Its owner reuses it, and the first copies then come.
