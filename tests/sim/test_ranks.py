@@ -168,10 +168,24 @@ def test_each_schedule_equals_a_run_with_every_rank_live(sim, examples, schedule
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("rotate", ["allgather", "alltoall", "ring"])
-def test_context_parallelism_equals_a_run_with_every_rank_live(sim, examples, rotate):
-    line = (*FOUR_RANKS, examples / "context_parallel.py", "--rotate", rotate, "--steps", 3)
-    same_with_every_rank_live(sim, *line, live=[0])
+@pytest.mark.parametrize(
+    ("flags", "live"),
+    [
+        ("--rotate allgather --cp 2", [0, 1]),
+        ("--rotate alltoall --cp 2", [0, 1]),
+        ("--rotate ring", [0]),
+    ],
+)
+def test_context_parallelism_equals_a_run_with_every_rank_live(sim, examples, flags, live):
+    line = (*FOUR_RANKS, examples / "context_parallel.py", *flags.split(), "--steps", 3)
+    same_with_every_rank_live(sim, *line, live=live)
+
+
+@pytest.mark.full
+def test_a_large_job_is_told_that_causal_ranks_differ(sim, examples):
+    result = sim("--gpus", 16, examples / "context_parallel.py", "--steps", 3).result
+    assert result["live_ranks"] == [0]
+    assert any("causal context parallelism" in line for line in result["warnings"])
 
 
 @pytest.mark.full

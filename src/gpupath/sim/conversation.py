@@ -14,6 +14,12 @@ from gpupath.engine.timing import Engine
 ENOUGH_STEPS = 5
 ENOUGH_EVENTS = 400_000
 MAX_EVENTS = 5_000_000
+# In a larger job a pipeline could multiply the live ranks past what a host holds.
+_MOST_GPUS_TO_RUN_UNLIKE = 8
+_UNLIKE_NOTICE = (
+    "PyTorch's causal context parallelism works a little differently on each rank, and only the "
+    "first ran. Another may hold a tenth more activations; name the others with --live."
+)
 
 
 class SourceNeededError(RanksNeededError):
@@ -24,7 +30,13 @@ class MayGoOn(msgspec.Struct, array_like=True, frozen=True, tag="may_go_on"):
     pass
 
 
-_decoder = msgspec.json.Decoder(ev.Event | ev.Question | MayGoOn)
+class Unlike(msgspec.Struct, array_like=True, frozen=True, tag="unlike"):
+    """These ranks do different work, though their communication does not show it."""
+
+    ranks: Ranks
+
+
+_decoder = msgspec.json.Decoder(ev.Event | ev.Question | MayGoOn | Unlike)
 
 
 @dataclass
@@ -67,6 +79,8 @@ class Conversation:
             if isinstance(message, MayGoOn):
                 speaker.was_stopped = self._has_done_enough(speaker)
                 speaker.answer("stop" if speaker.was_stopped else "go")
+            elif isinstance(message, Unlike):
+                self._tell_apart(speaker, message.ranks)
             elif isinstance(message, ev.Fetch) and not self._is_from_live_rank(speaker, message):
                 speaker.answer("")
             else:
@@ -84,6 +98,15 @@ class Conversation:
         if not running:
             return bool(self.engine.stuck_transfers())
         return all(host.is_waiting for host in running)
+
+    def _tell_apart(self, speaker: Speaker, ranks: Ranks) -> None:
+        if all(rank in self.speakers for rank in ranks):
+            return
+        if len(self.engine.cohort_of) <= _MOST_GPUS_TO_RUN_UNLIKE:
+            raise RanksNeededError(ranks)
+        notice = ev.Notice(_UNLIKE_NOTICE)
+        self.engine.hosts[speaker.rank].inbox.append(notice)
+        self._keep(speaker, notice)
 
     def _is_from_live_rank(self, speaker: Speaker, fetch: ev.Fetch) -> bool:
         source = speaker.communicators[fetch.communicator][fetch.source]

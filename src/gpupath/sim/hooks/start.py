@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import functools
 import json
 import os
 from typing import Any
@@ -16,7 +17,7 @@ def start() -> None:
     is_timed = settings["socket"] is not None
 
     def hook_torch() -> None:
-        from . import checkpoints, groups, offload, shortcuts, symmetric
+        from . import checkpoints, groups, offload, ring_attention, shortcuts, symmetric
 
         groups.install(settings["rank"], settings["world_size"], settings["local_rank"])
         after_import(shortcuts.FSDP_MODULE, shortcuts.cut_shards_lazily)
@@ -27,6 +28,8 @@ def start() -> None:
         after_import(symmetric.MODULE, symmetric.install)
         if is_timed:
             _observe(settings)
+            for name in ring_attention.MODULES:
+                after_import(name, functools.partial(ring_attention.install, name))
 
     if is_timed:
         link.attach(settings["socket"])
