@@ -56,6 +56,10 @@ verbs-test: build/native/build.ninja
 	cmake --build build/native
 	ctest --test-dir build/native --output-on-failure -C verbs -R verbs
 
+# Tests run under sanitizers, so they are spared the static analyzer, which is slow on their macros.
+TIDY = clang-tidy --quiet
+build/tidy/tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=-clang-analyzer-*'
+
 # clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
 # are checked as one, under the name that makes the analyzer look into the files a unit includes.
 UNITS := transport net tests
@@ -67,7 +71,7 @@ ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$
 build/tidy/%/UnifiedSource.ok: $$($$*_FILES) $(filter %.h,$(CPP)) .clang-tidy
 	mkdir -p $(@D)
 	printf '#include "$(CURDIR)/%s"  // NOLINT\n' $($*_FILES) >$(@:.ok=.cpp)
-	clang-tidy --quiet $(@:.ok=.cpp) -- -std=c++20 -DNET_PLUGIN='""' -DTUNER_PLUGIN='""'
+	$(TIDY) $(@:.ok=.cpp) -- -std=c++20 -DNET_PLUGIN='""' -DTUNER_PLUGIN='""'
 	touch $@
 
 # A file is checked again only when it or a header has changed.
@@ -77,7 +81,7 @@ build/tidy/native/nccl/tuner.cpp.ok: TIDY_FLAGS = -- -std=c++20
 build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
 	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include
 build/tidy/%.ok: % $(filter %.h,$(CPP)) .clang-tidy
-	clang-tidy --quiet $< $(TIDY_FLAGS)
+	$(TIDY) $< $(TIDY_FLAGS)
 	mkdir -p $(@D) && touch $@
 
 build/native/build.ninja: | $(VENV)/.tools
