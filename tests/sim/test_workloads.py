@@ -67,6 +67,7 @@ def test_the_same_input_gives_the_same_recording(llama, sim, examples):
     assert (again.folder / "run.rec").read_bytes() == (llama.folder / "run.rec").read_bytes()
 
 
+@pytest.mark.full
 def test_ddps_memory_does_not_depend_on_this_machines_speed(sim, examples):
     source = f"""
         import runpy, sys, threading, torch
@@ -131,6 +132,7 @@ def test_the_slower_kind_of_gpu_sets_the_pace_and_the_smaller_the_headroom(sim, 
     assert result["breakdown"]["idle_s"] > 0.3 * result["step_time_s"]
 
 
+@pytest.mark.full
 def test_expandable_segments_through_the_python_api(examples, capsys):
     script = str(examples / "fsdp_llama.py")
     line = ["PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", script, "--tp", "2"]

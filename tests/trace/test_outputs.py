@@ -102,6 +102,7 @@ def test_tables_agree_with_the_json_and_hold_no_formula(hostile):
     assert sum(span["dur"] for span in spans) == pytest.approx(calls["duration_ns"].sum() / 1000)
 
 
+@pytest.mark.full
 def test_the_page_of_4096_ranks_is_no_larger_than_a_browser_likes(jobs, open_page, tmp_path):
     hosts = [tuple(range(first, first + 8)) for first in range(0, 4096, 8)]
     rails = [tuple(range(rail, 4096, 8)) for rail in range(8)]
