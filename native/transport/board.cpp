@@ -15,6 +15,9 @@ namespace {
 constexpr size_t kMarks = 8192;
 constexpr size_t kBoardBytes = kMarks * sizeof(int64_t);
 constexpr Duration kMarkLasts = 50ms;
+// A reader that waited for a core sees marks later than its `now`. Any further ahead are by another
+// time namespace's clock.
+constexpr Duration kMostLead = 2s;
 
 void* map_board() {
   const std::string name = "/gpupath-nics-1-" + std::to_string(geteuid());
@@ -42,7 +45,8 @@ void Board::mark(uint32_t address, Direction direction, Moment now) {
 
 bool Board::is_busy(uint32_t address, Direction direction, Moment now) const {
   const int64_t marked_ns = mark_of(address, direction).load(std::memory_order_relaxed);
-  return std::chrono::abs(std::chrono::nanoseconds(nanoseconds(now) - marked_ns)) < kMarkLasts;
+  const std::chrono::nanoseconds age(nanoseconds(now) - marked_ns);
+  return age < kMarkLasts && age > -kMostLead;
 }
 
 std::atomic<int64_t>& Board::mark_of(uint32_t address, Direction direction) const {

@@ -185,6 +185,17 @@ TEST_CASE("a write to a peer that has gone ends") {
   }
 }
 
+TEST_CASE("a NIC is busy for a reader that read its clock before the owner's last mark") {
+  Board board(this_host());
+  const uint32_t address = parse_address("127.0.9.1");
+  const Moment now = Clock::now();
+  board.mark(address, Direction::kSending, now);
+  CHECK(board.is_busy(address, Direction::kSending, now - 300ms));
+  CHECK(board.is_busy(address, Direction::kSending, now + 40ms));
+  CHECK_FALSE(board.is_busy(address, Direction::kSending, now + 60ms));
+  CHECK_FALSE(board.is_busy(address, Direction::kSending, now - 1h));
+}
+
 TEST_CASE("a borrower leaves a NIC whose owner uses it, and a dead owner's mark runs out") {
   for (const Direction direction : {Direction::kSending, Direction::kReceiving}) {
     Buffers buffers;
@@ -195,8 +206,7 @@ TEST_CASE("a borrower leaves a NIC whose owner uses it, and a dead owner's mark 
         parse_address(lab.nics_of(direction == Direction::kSending ? 0 : 1)[0].address);
     std::jthread owner([&](const std::stop_token& stop) {
       for (Board board(this_host()); !stop.stop_requested(); std::this_thread::sleep_for(1ms)) {
-        board.mark(address, direction,
-                   Clock::now() + 45ms);  // In case this thread is kept waiting.
+        board.mark(address, direction, Clock::now() + 45ms);  // This thread may be kept waiting.
       }
     });
     // A starved machine may still let a mark lapse, so one clean stretch is enough.
