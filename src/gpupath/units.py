@@ -37,6 +37,11 @@ def format_bytes(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def format_bit_rate(bytes_per_s: float) -> str:
+    mbps = bytes_per_s * 8 / 1e6
+    return f"{mbps / 1000:,.1f} Gb/s" if mbps >= 999.5 else f"{mbps:.3g} Mb/s"
+
+
 def format_seconds(seconds: float) -> str:
     if abs(seconds) >= 1:
         return f"{seconds:.3f} s"

@@ -141,6 +141,13 @@ def test_so_do_the_backends(op, places, algorithm, size_bytes, in_order, turn):
     schedule = schedule_for(layout, op, size_bytes, root=root, in_order=in_order)
     check_both_views(schedule, op, list(range(len(places))), root)
 
+    listed = Counter()
+    for phase in schedule.between_ranks(size_bytes):
+        for src, dst, edge_bytes in zip(phase.src, phase.dst, phase.size_bytes, strict=True):
+            listed[src, dst] += edge_bytes
+    edges = zip(*schedule.by_pair(size_bytes), strict=True)
+    assert {(src, dst): total for src, dst, total in edges} == pytest.approx(listed)
+
 
 @pytest.mark.parametrize(("op", "crossings"), [(Op.ALL_REDUCE, 4), (Op.BROADCAST, 2)])
 def test_the_least_possible_passes_between_three_racks(op, crossings):

@@ -44,12 +44,7 @@ class Traffic:
             algorithm, tuple(zip(own_racks.tolist(), own_hosts.tolist(), strict=True))
         )
 
-        phases = schedule_for(self._layout, Op.ALL_REDUCE, GIB).between_ranks(1)
-        pairs, self._bytes = sum_by(
-            np.concatenate([phase.src * len(gpus) + phase.dst for phase in phases]),
-            np.concatenate([phase.size_bytes for phase in phases]),
-        )
-        src, dst = np.divmod(pairs, len(gpus))
+        src, dst, self._bytes = schedule_for(self._layout, Op.ALL_REDUCE, GIB).by_pair(1)
         self._ends = list(zip(own_racks[src].tolist(), own_racks[dst].tolist(), strict=True))
         self._paths = site.router.paths(gpus[src], gpus[dst])
         self._choices = site.cluster.fabric.choices

@@ -8,18 +8,16 @@ from rich.table import Table
 from gpupath.report.frame import render
 from gpupath.service.status import Status
 from gpupath.service.store import Tenant
+from gpupath.units import format_bit_rate
 
 _MOST_LINKS = 200
 
 
-def _rate(bytes_per_s: float) -> str:
-    mbps = bytes_per_s * 8 / 1e6
-    return f"{mbps / 1000:,.1f} Gb/s" if mbps >= 1000 else f"{mbps:.0f} Mb/s"
-
-
 def render_status_page(status: Status) -> str:
     links = sorted(status.links, key=lambda link: (link.state == "up", -round(link.load, 1)))
-    return render("service.html", {}, status=status, links=links[:_MOST_LINKS], rate=_rate)
+    return render(
+        "service.html", {}, status=status, links=links[:_MOST_LINKS], rate=format_bit_rate
+    )
 
 
 def print_tenants(tenants: Sequence[Tenant], console: Console) -> None:

@@ -24,7 +24,7 @@ from gpupath.planner.site import Site
 from gpupath.service.health import LinkWatch
 from gpupath.service.status import JobStatus, LinkStatus, Status
 from gpupath.service.store import Store, StoredJob, Tenant
-from gpupath.units import format_names
+from gpupath.units import format_bit_rate, format_names
 
 MAX_JOBS_A_TENANT = 256
 
@@ -80,14 +80,15 @@ class Service:
 
     def join(self, tenant: Tenant, request: Request) -> Answer:
         stored = StoredJob(secrets.token_hex(8), tenant.name, request, 0)
-        live = _Live(stored, Job(self.site.seat(request.ranks)), 0)
-        plan_jobs(self.site, [live.job], Health())  # Its slow part, while others are served.
+        job = Job(self.site.seat(request.ranks))
+        plan_jobs(self.site, [job], Health())  # Its slow part, while others are served.
         with self._lock:
             own = [each for each in self._jobs.values() if each.stored.tenant == tenant.name]
             if len(own) >= MAX_JOBS_A_TENANT:
                 raise TooManyJobs
             self.store.save_job(stored)
-            self._jobs[stored.id] = live
+            # Its silence counts from here: it was waiting for its plan until now.
+            live = self._jobs[stored.id] = _Live(stored, job, 0, heard_at_s=time.monotonic())
             self._stale_at_s = 0
             return self._answer(live)
 
@@ -231,7 +232,7 @@ class Service:
             differences.append(f"{plan.layout.algorithm} in place of {live.report.algorithm}")
         pace = plan.between_racks if plan.between_racks != Pace() else plan.within_rack
         if pace.bytes_per_s:
-            differences.append(f"each rank is held to {pace.bytes_per_s * 8 / 1e9:.3g} Gb/s")
+            differences.append(f"each rank is held to {format_bit_rate(pace.bytes_per_s)}")
         if pace.period_s:
             differences.append(f"yields {pace.busy_s:.2f} s of every {pace.period_s:.2f} s")
         return JobStatus(

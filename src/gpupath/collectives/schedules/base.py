@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpupath.cluster.arrays import Floats, Ints
+from gpupath.cluster.arrays import Floats, Ints, sum_by
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,3 +90,14 @@ class Schedule(abc.ABC):
     def between_ranks(self, size_bytes: float) -> list[Phase]:
         """The payload as if no switch took part."""
         return [phase.listed() for phase in self.phases(size_bytes)]
+
+    def by_pair(self, size_bytes: float) -> tuple[Ints, Ints, Floats]:
+        """Sender, receiver and all their bytes, once for each pair."""
+        phases = self.between_ranks(size_bytes)
+        return sum_by_pair([(phase.src, phase.dst, phase.size_bytes) for phase in phases])
+
+
+def sum_by_pair(edges: Sequence[tuple[Ints, Ints, Floats]]) -> tuple[Ints, Ints, Floats]:
+    src, dst, size_bytes = map(np.concatenate, zip(*edges, strict=True))
+    pairs, total_bytes = sum_by(src << 32 | dst, size_bytes)
+    return pairs >> 32, pairs & 0xFFFF_FFFF, total_bytes

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpupath.cluster.arrays import Ints
+from gpupath.cluster.arrays import Ints, starts, unroll
 from gpupath.collectives.schedules.tree import NO_PARENT
 
 Place = tuple[int, ...]  # Where a rank is, from the outermost level in: rack, then host.
-
-_Nest = tuple[list[int], list["_Nest"]]  # Its ranks, and its parts.
 
 
 def nested_trees(places: Sequence[Place]) -> Ints:
@@ -21,31 +19,25 @@ def nested_trees(places: Sequence[Place]) -> Ints:
     moves two thirds of what a ring of four does, and half of what a long one does.
     """
     ranks = sorted(range(len(places)), key=places.__getitem__)
-    whole = _nest(ranks, places, 0)
-    parents = np.empty((len(ranks), len(ranks)), dtype=np.int64)
-    for root in ranks:
-        row = [NO_PARENT] * len(ranks)
-        _chain(whole, root, row)
-        parents[root] = row
-    return parents
+    column = np.argsort(ranks)
+    return _chains(ranks, places, 0)[np.ix_(column, column)]
 
 
-def _nest(ranks: list[int], places: Sequence[Place], level: int) -> _Nest:
+def _chains(ranks: list[int], places: Sequence[Place], level: int) -> Ints:
+    """The trees within one part, with rows and columns in the order of `ranks`."""
     if len(ranks) == 1:
-        return ranks, []
-    parts = itertools.groupby(ranks, lambda rank: (*places[rank], rank)[level])
-    return ranks, [_nest(list(part), places, level + 1) for _, part in parts]
-
-
-def _chain(nest: _Nest, end: int, parents: list[int]) -> None:
-    ranks, parts = nest
-    if not parts:
-        return
-    home = next(number for number, (inside, _) in enumerate(parts) if end in inside)
-    turn = ranks.index(end)
-    ordered = parts[home + 1 :] + parts[:home]
-    ends = [inside[turn % len(inside)] for inside, _ in ordered] + [end]
-    for child, parent in itertools.pairwise(ends):
-        parents[child] = parent
-    for part, its_end in zip([*ordered, parts[home]], ends, strict=True):
-        _chain(part, its_end, parents)
+        return np.array([[NO_PARENT]])
+    groups = itertools.groupby(ranks, lambda rank: (*places[rank], rank)[level])
+    parts = [list(part) for _, part in groups]
+    sizes = np.array([len(part) for part in parts])
+    firsts, tree = starts(sizes)[:-1], np.arange(len(ranks))
+    home, place_at_home = unroll(sizes)
+    ends = tree[:, None] % sizes  # The member at which each tree leaves each part.
+    ends[tree, home] = place_at_home
+    parents = np.hstack(
+        [_chains(part, places, level + 1)[end] for part, end in zip(parts, ends.T, strict=True)]
+    )
+    exits = firsts + ends
+    parents[tree[:, None], exits] = np.array(ranks)[np.roll(exits, -1, axis=1)]
+    parents[tree, tree] = NO_PARENT
+    return parents

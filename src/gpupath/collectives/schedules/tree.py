@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpupath.cluster.arrays import Ints
+from gpupath.cluster.arrays import Floats, Ints
 from gpupath.collectives.names import Op
-from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step
+from gpupath.collectives.schedules.base import Action, Phase, Schedule, Step, sum_by_pair
 
 NO_PARENT = -1
 
@@ -41,6 +41,14 @@ class Trees(Schedule):
         edge_bytes = size_bytes / self.pieces
         up = Phase.even(child, self.parents[tree, child], edge_bytes, tree, self._height())
         return self._wanted([up], [up.backwards()])
+
+    def by_pair(self, size_bytes: float) -> tuple[Ints, Ints, Floats]:
+        """With a tree for each rank, phases list ranks squared edges, of which few differ."""
+        up = []
+        for child, column in enumerate(self.parents.T):
+            parents, trees = np.unique(column[column != NO_PARENT], return_counts=True)
+            up.append((np.full_like(parents, child), parents, trees * size_bytes / self.pieces))
+        return sum_by_pair(self._wanted(up, [(dst, src, size) for src, dst, size in up]))
 
     def steps(self, rank: int) -> list[Step]:
         up, down = [], []

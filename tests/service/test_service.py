@@ -1,0 +1,28 @@
+import time
+
+from lab import CLUSTER
+
+from gpupath.cluster import load_cluster
+from gpupath.planner import footprint
+from gpupath.planner.layouts import schedule_for
+from gpupath.planner.messages import Request, Seat
+from gpupath.planner.site import Site
+from gpupath.service.service import Service
+from gpupath.service.store import Store
+
+
+def test_a_job_is_not_forgotten_while_it_waits_for_its_first_plan(tmp_path, monkeypatch):
+    now_s = time.monotonic()
+
+    def slowly(*arguments):
+        nonlocal now_s
+        now_s += 60
+        return schedule_for(*arguments)
+
+    monkeypatch.setattr(footprint, "schedule_for", slowly)
+    monkeypatch.setattr(time, "monotonic", lambda: now_s)
+    store = Store(tmp_path)
+    store.add_tenant("a", 0, None)
+    service = Service(Site(load_cluster(str(CLUSTER))), store)
+    answer = service.join(store.tenants()[0], Request((Seat("r0h0"), Seat("r1h0"))))
+    assert answer.plan.layout.places == ((0, 0), (1, 1))
