@@ -30,7 +30,10 @@ def a_job_through_faults():
         service.command("link", "restore", "leaf0:spine1")
         until_uplinks("a restored link is used", job, are_even)
         service.kill()
+        lost_before = job.steps[-1].status["lost_paths"]
         lab.link("leaf0", "up0", "drop")
+        # A probe may meet the silence before any chunk does, and then nothing is resent.
+        lab.wait_until("a path is lost", lambda: job.steps[-1].status["lost_paths"] > lost_before)
         job.next_steps(5)
         lab.link("leaf0", "up0", "up")
         until_uplinks("a healed link is used", job, are_even)
@@ -42,7 +45,7 @@ def test_a_job_follows_its_plan_and_outlives_the_service_and_a_link():
     has_survived, wrong_sums, status = lab.on_fabric(a_job_through_faults)
     assert has_survived and wrong_sums == 0
     assert status["rank_order"] == [0, 2, 1, 3]
-    assert status["plan_epoch"] >= 3 and status["resent_bytes"] > 0
+    assert status["plan_epoch"] >= 3
 
 
 def a_service_comes_late():
