@@ -28,7 +28,7 @@ test: lint native-test
 test-full: test verbs-test frameworks
 	pytest -m full
 	for name in accuracy collective_model collectives faults flow_engine multi_nic \
-		record_cost sim_scale sim_speed torchtitan_rows trace_speed; do \
+		record_cost replay sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
 gpu-test: build

@@ -1,0 +1,1 @@
+"""Searches over a script's own flags, and prices a training run."""
