@@ -104,6 +104,10 @@ build/hta/.ready: | $(VENV)/.tools
 	python scripts/borrowing_venv.py $(@D) HolisticTraceAnalysis==0.5.0 'pandas<3'
 	touch $@
 
+build/ray/.ready: | $(VENV)/.tools
+	python scripts/borrowing_venv.py $(@D) ray==2.61.0
+	touch $@
+
 build/oldest/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.7.0 numpy >&2

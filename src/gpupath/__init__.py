@@ -11,29 +11,37 @@ from gpupath.errors import InputError
 if TYPE_CHECKING:
     from gpupath.api import (
         Comparison,
+        Cost,
         Explanation,
         ImportedCluster,
         Prediction,
+        Tuning,
         collective,
         compare,
+        cost,
         explain,
         import_cluster,
         replay,
+        search,
         simulate,
         snapshot,
     )
 
 __all__ = [
     "Comparison",
+    "Cost",
     "Explanation",
     "ImportedCluster",
     "InputError",
     "Prediction",
+    "Tuning",
     "collective",
     "compare",
+    "cost",
     "explain",
     "import_cluster",
     "replay",
+    "search",
     "simulate",
     "snapshot",
 ]

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -21,17 +21,24 @@ from gpupath.trace import compare as comparing
 from gpupath.trace import explain as explaining
 from gpupath.trace.compare import Comparison
 from gpupath.trace.explanation import Explanation
+from gpupath.tune.cost import Cost, Plan, estimate, pace_of, read_pace
+from gpupath.tune.options import STEPS, TIMEOUT_S, SearchOptions
+from gpupath.tune.result import Trial, Tuning
 
 __all__ = [
     "Comparison",
+    "Cost",
     "Explanation",
     "ImportedCluster",
     "Prediction",
+    "Tuning",
     "collective",
     "compare",
+    "cost",
     "explain",
     "import_cluster",
     "replay",
+    "search",
     "simulate",
     "snapshot",
 ]
@@ -98,6 +105,110 @@ def simulate(
 def replay(recording: str | Path, *, profiles: Sequence[str | Path] = ()) -> Prediction:
     """`gpupath replay`."""
     return replay_file(Path(recording), [Path(profile) for profile in profiles]).prediction
+
+
+class _Silence:
+    def progress(self, text: str) -> None:
+        """A library shows none."""
+
+    def note(self, text: str) -> None:
+        """The result has what matters."""
+
+    def ended(self, trial: Trial, count: int, most: int) -> None:
+        """As for `note`."""
+
+
+def search(
+    command: Sequence[str],
+    *,
+    tries: Mapping[str, Sequence[str | int | float]],
+    cluster: str | Path = Options.cluster,
+    gpus: int | None = None,
+    gpu: str | None = None,
+    keep_free_percent: float = SearchOptions.keep_free_percent,
+    memory_limit_bytes: int | None = None,
+    tokens_per_step: str | None = None,
+    samples_per_step: str | None = None,
+    method: Literal["grid", "optuna"] | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    skip: bool = True,
+    workers: int | None = None,
+    ray: str | None = None,
+    state: str | Path | None = None,
+    steps: int = STEPS,
+    timeout_s: float = TIMEOUT_S,
+    python: str | Path | None = None,
+    power_limit_w: float | None = None,
+    loader_time_s: float = Options.loader_time_s,
+    expert_skew: float = Options.expert_skew,
+    allow_write: Sequence[str | Path] = (),
+    allow_network: bool = False,
+    profiles: Sequence[str | Path] = (),
+) -> Tuning:
+    """`gpupath tune`. `tries` has the values for each {NAME} in `command`.
+
+    Blocks until the search ends; after an interrupt, the same call goes on from there. Bad input
+    raises InputError. A trial that fails is a row, and `best` is None if nothing fits.
+    """
+    from gpupath.tune.run import tune  # It needs Linux.
+
+    if isinstance(command, str) or any(isinstance(values, str) for values in tries.values()):
+        raise TypeError("give lists, as in search(['train.py', '{n}'], tries={'n': [1, 2]})")
+    options = Options(
+        cluster=str(cluster),
+        gpus=gpus,
+        gpu=gpu,
+        power_limit_w=power_limit_w,
+        steps=steps,
+        loader_time_s=loader_time_s,
+        python=str(python) if python else None,
+        expert_skew=expert_skew,
+        allow_write=[Path(folder) for folder in allow_write],
+        allow_network=allow_network,
+        timeout_s=timeout_s,
+        profiles=[Path(profile) for profile in profiles],
+    )
+    search_options = SearchOptions(
+        keep_free_percent=keep_free_percent,
+        memory_limit_bytes=memory_limit_bytes,
+        tokens_per_step=tokens_per_step,
+        samples_per_step=samples_per_step,
+        method=method,
+        trials=trials,
+        seed=seed,
+        skip=skip,
+        workers=workers,
+        ray=ray,
+        state=Path(state) if state else None,
+    )
+    return tune([str(word) for word in command], tries, options, search_options, _Silence())
+
+
+def cost(
+    run: Prediction | Tuning | str | Path,
+    *,
+    tokens: float,
+    price: float,
+    tokens_per_step: float | None = None,
+    failure_rate: float | None = None,
+    checkpoint_time_s: float | None = None,
+    restart_time_s: float | None = None,
+    checkpoint_interval_s: float | None = None,
+) -> Cost:
+    """`gpupath cost`. `price` is for a GPU hour, and `failure_rate` for a GPU year."""
+    plan = Plan(
+        tokens=tokens,
+        price=price,
+        tokens_per_step=tokens_per_step,
+        failure_rate=failure_rate,
+        checkpoint_time_s=checkpoint_time_s,
+        restart_time_s=restart_time_s,
+        checkpoint_interval_s=checkpoint_interval_s,
+    )
+    if isinstance(run, str | Path):
+        return estimate(read_pace(Path(run)), plan)
+    return estimate(pace_of(run.best if isinstance(run, Tuning) else run), plan)
 
 
 def explain(

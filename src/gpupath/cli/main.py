@@ -10,6 +10,7 @@ from gpupath.cli import (
     cluster,
     collective,
     compare,
+    cost,
     link,
     record,
     replay,
@@ -19,6 +20,7 @@ from gpupath.cli import (
     snapshot,
     tenant,
     trace,
+    tune,
 )
 from gpupath.errors import InputError
 
@@ -32,6 +34,8 @@ app = typer.Typer(
 )
 app.command(context_settings=sim.SETTINGS)(sim.sim)
 app.command()(replay.replay)
+app.command(context_settings=sim.SETTINGS)(tune.tune)
+app.command()(cost.cost)
 app.command()(trace.trace)
 app.command()(compare.compare)
 app.command()(collective.collective)

@@ -34,10 +34,12 @@ def family(pid: int) -> list[int]:
     return members
 
 
+def resident_bytes(pid: int) -> int:
+    """A quick count, which takes a page that forked workers share once for each of them."""
+    return sum(_field_bytes(f"/proc/{m}/status", "RssAnon", "RssShmem") for m in family(pid))
+
+
 def exceeds(pid: int, cap_bytes: int) -> bool:
-    members = family(pid)
-    # The quick count takes a page that forked workers share once for each of them.
-    quick = sum(_field_bytes(f"/proc/{m}/status", "RssAnon", "RssShmem") for m in members)
-    return quick > cap_bytes and cap_bytes < sum(
-        _field_bytes(f"/proc/{m}/smaps_rollup", "Pss_Anon", "Pss_Shmem") for m in members
+    return resident_bytes(pid) > cap_bytes and cap_bytes < sum(
+        _field_bytes(f"/proc/{m}/smaps_rollup", "Pss_Anon", "Pss_Shmem") for m in family(pid)
     )

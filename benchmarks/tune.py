@@ -1,0 +1,109 @@
+"""How near `tune`'s default search comes to the full grid, and with what share of its trials.
+
+The space is Megatron-Core's TP, PP, micro-batch and recomputation on eight GPUs of 40 GB. The grid
+is simulated once, with nothing skipped, and each seed's search is answered from its results. The
+grid is kept in build/, and is reused while its inputs stay the same.
+
+The search is not told the tokens in a step. Regret is judged by them.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from gpupath.tune.findings import Findings, Goal
+from gpupath.tune.options import SearchOptions
+from gpupath.tune.outcome import Outcome
+from gpupath.tune.run import chooser_for
+from gpupath.tune.search import explore
+from gpupath.tune.space import Point, Space, describe
+
+ROOT = Path(__file__).resolve().parent.parent
+STATE = ROOT / "build" / "tune-grid.json"
+TRIES = {"tp": "1,2,4", "pp": "1,2", "mb": "1,2,4,8", "redo": "none,selective,full"}
+JOB = [
+    *("--cluster", "dgx-a100", "--gpu", "a100-sxm-40gb", "--gpus", "8"),
+    *("--python", "build/frameworks/bin/python"),
+    *(word for name, values in TRIES.items() for word in ("--try", f"{name}={values}")),
+    *("examples/megatron_gpt.py", "--model", "7b", "--layers", "8"),
+    *("--tp", "{tp}", "--pp", "{pp}", "--micro-batch", "{mb}", "--recompute", "{redo}"),
+]
+TOKENS_PER_STEP = "mb * 4 * 2048 * gpus / (tp * pp)"
+SEEDS = 21
+TIMEOUT_S = 3300
+
+
+class GridPool:
+    """Answers each trial from the grid."""
+
+    def __init__(self, grid: dict[Point, Outcome]) -> None:
+        self._grid = grid
+        self._started: list[Point] = []
+
+    def size(self) -> int:
+        return 1
+
+    def start(self, point: Point) -> None:
+        self._started.append(point)
+
+    def collect(self) -> list[tuple[Point, Outcome]]:
+        point = self._started.pop()
+        return [(point, self._grid[point])]
+
+    def close(self) -> None:
+        """Nothing runs."""
+
+
+def run_grid(space: Space) -> tuple[dict[Point, Outcome], dict[Point, float]]:
+    """Every outcome, and the tokens a second of each setting that fits."""
+    subprocess.run(["make", "-s", "frameworks"], cwd=ROOT, check=True, timeout=TIMEOUT_S)
+    flags = ["--method", "grid", "--no-skip", "--tokens-per-step", TOKENS_PER_STEP]
+    flags += ["--state", str(STATE), "--json", "-"]
+    command = [str(Path(sys.executable).with_name("gpupath")), "tune", *flags, *JOB]
+    result = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=TIMEOUT_S))
+    grid = {
+        space.find(saved["settings"]): msgspec.convert(saved["outcome"], Outcome)
+        for saved in json.loads(STATE.read_text())["trials"]
+    }
+    fitting = (trial for trial in result["trials"] if trial["fits"])
+    return grid, {space.find(trial["settings"]): trial["tokens_per_s"] for trial in fitting}
+
+
+def search(space: Space, grid: dict[Point, Outcome], options: SearchOptions) -> Findings:
+    findings = Findings(space, Goal())
+    explore(findings, chooser_for(findings, options)[1], GridPool(grid))
+    return findings
+
+
+def main() -> None:
+    space = Space.of({name: values.split(",") for name, values in TRIES.items()})
+    grid, rates = run_grid(space)
+    best = max(rates, key=rates.get)
+    searches = [search(space, grid, SearchOptions(seed=seed)) for seed in range(SEEDS)]
+    regrets = [1 - rates[s.ranking[0]] / rates[best] if s.ranking else 1 for s in searches]
+    skipping = search(space, grid, SearchOptions(method="grid"))
+    result = {
+        "regret": statistics.median(regrets),
+        "trial_share": statistics.median(len(found.outcomes) for found in searches) / space.size,
+        "worst_regret": max(regrets),
+        "seeds": SEEDS,
+        "seeds_that_found_the_best": regrets.count(0),
+        "settings": space.size,
+        "settings_that_fit": len(rates),
+        "best": describe(space.settings(best)),
+        "grid_trial_share": len(skipping.outcomes) / space.size,
+        "wrongly_skipped": sum(
+            point not in found.outcomes and bool(found.why_skip(point))
+            for found in (*searches, skipping)
+            for point in rates
+        ),
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

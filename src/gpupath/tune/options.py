@@ -1,0 +1,27 @@
+"""The settings of a search."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Method = Literal["grid", "optuna"]
+
+STEPS = 3  # Of a trial: enough for a steady step, and for the optimizer's state to exist.
+TIMEOUT_S = 1800
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """The flags of `gpupath tune` that `gpupath sim` lacks."""
+
+    keep_free_percent: float = 5
+    memory_limit_bytes: int | None = None
+    tokens_per_step: str | None = None
+    samples_per_step: str | None = None
+    method: Method | None = None
+    trials: int | None = None
+    seed: int = 0
+    skip: bool = True
+    workers: int | None = None
+    ray: str | None = None
+    state: Path | None = None

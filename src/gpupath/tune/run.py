@@ -1,0 +1,203 @@
+"""`tune`: checks the input, runs the search, and draws the result."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from gpupath.engine.profile import load_profiles
+from gpupath.errors import InputError
+from gpupath.sim.launch import Launch
+from gpupath.sim.options import Options
+from gpupath.sim.run import prepare
+from gpupath.tune import lines, rows
+from gpupath.tune.findings import Findings, Goal
+from gpupath.tune.grid import Grid
+from gpupath.tune.inputs import Inputs
+from gpupath.tune.options import Method, SearchOptions
+from gpupath.tune.outcome import Job, Outcome
+from gpupath.tune.pool import LocalPool, Pool
+from gpupath.tune.ray_pool import RayPool
+from gpupath.tune.result import Trial, Tuning
+from gpupath.tune.search import Chooser, explore
+from gpupath.tune.space import Point, Space, check_placeholders, describe, fill
+from gpupath.tune.state import State, default_path
+from gpupath.tune.work import Work
+
+LARGEST_DEFAULT_GRID = 48
+_DEFAULT_SHARE = 0.4  # Of a larger space.
+_MOST_DEFAULT_TRIALS = 100
+_PROBES = 8
+
+
+class Watcher(Protocol):
+    """Shows a search while it goes."""
+
+    def progress(self, text: str) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+    def ended(self, trial: Trial, count: int, most: int) -> None: ...
+
+
+def tune(
+    words: Sequence[str],
+    tried: Mapping[str, Iterable[object]],
+    options: Options,
+    search: SearchOptions,
+    watcher: Watcher,
+) -> Tuning:
+    """Blocks until the search ends. If it is interrupted, the same call goes on from there."""
+    space = Space.of(tried)
+    warnings = check_placeholders(words, space)
+    findings = Findings(space, _goal_of(search), skip=search.skip)
+    method, chooser = chooser_for(findings, search)
+    launch = _prepare_any(words, space, options, watcher)
+    if work := findings.goal.work:
+        for point in itertools.islice(space.points(), rows.MOST_LISTED):
+            work.per_step(space.settings(point), launch.cluster.world_size)
+
+    def words_of(point: Point) -> list[str]:
+        return fill(words, space.settings(point))
+
+    inputs = Inputs(launch, words)
+    path = search.state or default_path([*words, options.cluster, options.gpu, options.gpus])
+    state = State(path, space, lambda point: inputs.key(words_of(point)))
+    for point, outcome in state.outcomes.items():
+        findings.add(point, outcome)
+    for warning in warnings:
+        watcher.note(warning)
+    if state.stale:
+        watcher.note(f"the script, command or cluster has changed since {path} was saved")
+    resumed = f"; {len(state.outcomes)} done before, in {path}" if state.outcomes else ""
+    watcher.note(f"trying up to {chooser.most_trials:,} of {space.size:,} settings{resumed}")
+
+    pool = _pool_for(search, lambda point: inputs.job(words_of(point)))
+    with contextlib.closing(pool):
+        _explore_in_view(findings, chooser, pool, state, watcher)
+    if not (search.state or any(outcome.is_mishap for outcome in findings.outcomes.values())):
+        path.unlink(missing_ok=True)
+
+    trials = rows.rows_of(findings)
+    best = trials[0] if trials[0].fits else None
+    nearest = None if best else rows.nearest_of(trials)
+    shown = fill(words, (best or nearest or trials[0]).settings)
+    return Tuning(
+        best=best,
+        nearest=nearest,
+        launch_line=lines.launch_line(shown, launch) if best else None,
+        sim_line=lines.sim_line(shown, options),
+        ranked_by=rows.measure_of(findings),
+        tie_margin=rows.tie_margin(),
+        method=method,
+        space_size=space.size,
+        simulated=len(findings.outcomes),
+        resumed=len(state.outcomes),
+        untried=space.size - len(trials),
+        cluster=launch.cluster.name,
+        command=tuple(words),
+        warnings=(*warnings, *rows.cautions(findings), *(best.warnings if best else ())),
+        trials=tuple(trials),
+    )
+
+
+def chooser_for(findings: Findings, search: SearchOptions) -> tuple[Method, Chooser]:
+    size = findings.space.size
+    for flag, count in (("--trials", search.trials), ("--workers", search.workers)):
+        if count is not None and count < 1:
+            raise InputError(f"{flag} is {count}; give 1 or more")
+    if search.seed < 0:
+        raise InputError(f"--seed is {search.seed}; give 0 or more")
+    if search.method not in (None, "grid", "optuna"):
+        raise InputError(f"--method {search.method}: give grid or optuna")
+    is_small = size <= (search.trials or LARGEST_DEFAULT_GRID)
+    if search.method == "grid" or (search.method is None and is_small):
+        if size > (search.trials or rows.MOST_LISTED):
+            raise InputError(
+                f"a grid of {size:,} settings is more than {search.trials or rows.MOST_LISTED:,} "
+                "trials; drop --method grid, or try fewer values"
+            )
+        return "grid", Grid(findings)
+    from gpupath.tune.guided import Guided  # optuna is slow to load.
+
+    share = max(int(_DEFAULT_SHARE * size), len(findings.space.axes) + 2)
+    most_trials = min(size, search.trials or min(share, _MOST_DEFAULT_TRIALS))
+    return "optuna", Guided(findings, most_trials, search.seed)
+
+
+def _goal_of(search: SearchOptions) -> Goal:
+    if not 0 <= search.keep_free_percent < 100:
+        raise InputError(f"--keep-free is {search.keep_free_percent:g}; give 0 to 99 percent")
+    if search.memory_limit_bytes is not None and search.memory_limit_bytes < 1:
+        raise InputError("--memory-limit is not above 0; give a size such as 40GiB")
+    if search.tokens_per_step is not None and search.samples_per_step is not None:
+        raise InputError("give --tokens-per-step or --samples-per-step, not both")
+    work = None
+    if search.tokens_per_step is not None:
+        work = Work("tokens", search.tokens_per_step)
+    if search.samples_per_step is not None:
+        work = Work("samples", search.samples_per_step)
+    return Goal(search.keep_free_percent / 100, search.memory_limit_bytes, work)
+
+
+class _Preparation:
+    """Listens to `sim` as it checks a command."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.progress = watcher.progress
+        self.printed = b""
+
+    def output(self, data: bytes, *, is_error: bool) -> None:
+        self.printed += data
+
+
+def _prepare_any(words: Sequence[str], space: Space, options: Options, watcher: Watcher) -> Launch:
+    """What `sim` refuses for one setting is a row. What it refuses for all is bad input."""
+    draw = random.Random(0).randrange
+    probes = [(0,) * len(space.shape), tuple(length - 1 for length in space.shape)]
+    probes += [tuple(map(draw, space.shape)) for _ in range(_PROBES)]
+    refusals = []
+    for point in dict.fromkeys([*probes, *itertools.islice(space.points(), _PROBES)]):
+        listener = _Preparation(watcher)
+        try:
+            launch = prepare(fill(words, space.settings(point)), options, listener)
+        except InputError as error:
+            refusals.append((error, listener.printed))
+        else:
+            load_profiles(options.profiles, launch.cluster)
+            return launch
+    refusal, printed = refusals[0]
+    for line in printed.decode(errors="replace").splitlines():
+        watcher.note(line)
+    raise refusal
+
+
+def _pool_for(search: SearchOptions, job_of: Callable[[Point], Job]) -> Pool:
+    if search.ray is None:
+        return LocalPool(job_of, search.workers)
+    return RayPool(job_of, search.workers, search.ray)
+
+
+def _explore_in_view(
+    findings: Findings, chooser: Chooser, pool: Pool, state: State, watcher: Watcher
+) -> None:
+    def on_outcome(point: Point, outcome: Outcome) -> None:
+        if not outcome.is_mishap:
+            state.save(point, outcome)
+        watcher.ended(rows.row_of(findings, point), len(findings.outcomes), chooser.most_trials)
+
+    def on_retry(point: Point, outcome: Outcome) -> None:
+        watcher.note(f"{describe(findings.space.settings(point))} runs again: {outcome.reason}")
+
+    def on_wait(running: int) -> None:
+        text = f"{len(findings.outcomes)} done, {running} running"
+        if ranking := findings.ranking:
+            text += f"; best so far {describe(findings.space.settings(ranking[0]))}"
+        watcher.progress(text)
+
+    try:
+        explore(findings, chooser, pool, on_outcome=on_outcome, on_retry=on_retry, on_wait=on_wait)
+    except (KeyboardInterrupt, SystemExit):
+        watcher.note(f"stopped with {len(findings.outcomes)} done; the same command goes on")
+        raise
