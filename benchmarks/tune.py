@@ -2,7 +2,8 @@
 
 The space is Megatron-Core's TP, PP, micro-batch and recomputation on eight GPUs of 40 GB. The grid
 is simulated once, with nothing skipped, and each seed's search is answered from its results. The
-grid is kept in build/, and is reused while its inputs stay the same.
+grid is kept in build/, and is reused while its inputs stay the same; delete it after changing the
+simulator itself.
 
 The search is not told the tokens in a step. Regret is judged by them.
 """

@@ -20,6 +20,7 @@ from gpupath.sim.host_memory import family
 ADDRESS = "10.0.0.1:6379"
 NODES = {"r0h0": "10.0.0.1", "r0h1": "10.0.1.1"}
 
+_RAY = sys.executable, "-um", "ray.scripts.scripts"
 _TIMEOUT_S = 60
 
 
@@ -66,10 +67,12 @@ def cluster() -> Iterator[Cluster]:
         settings |= {"RAY_TMPDIR": home}
         caches = {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
         started = Cluster({**caches, **os.environ, **settings}, {})
+        token = [*_RAY, "get-auth-token", "--generate"]  # Into the home that the nodes share.
+        subprocess.check_output(token, env=started.environment, timeout=_TIMEOUT_S)
         head = ["--head", "--include-dashboard=false", "--disable-usage-stats"]
         for (host, ip), role in zip(NODES.items(), (head, ["--address", ADDRESS]), strict=True):
             log = Path(home, f"{host}.log")
-            start = [sys.executable, "-um", "ray.scripts.scripts", "start", "--block", *role]
+            start = [*_RAY, "start", "--block", *role]
             start += ["--node-ip-address", ip, "--num-cpus=1", "--object-store-memory=100000000"]
             node = started.nodes[host] = subprocess.Popen(
                 [lab.FABRIC, "exec", host, *start],

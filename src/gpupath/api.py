@@ -144,6 +144,7 @@ def search(
     expert_skew: float = Options.expert_skew,
     allow_write: Sequence[str | Path] = (),
     allow_network: bool = False,
+    host_memory_bytes: int | None = None,
     profiles: Sequence[str | Path] = (),
 ) -> Tuning:
     """`gpupath tune`. `tries` has the values for each {NAME} in `command`.
@@ -166,6 +167,7 @@ def search(
         expert_skew=expert_skew,
         allow_write=[Path(folder) for folder in allow_write],
         allow_network=allow_network,
+        host_memory_bytes=host_memory_bytes,
         timeout_s=timeout_s,
         profiles=[Path(profile) for profile in profiles],
     )

@@ -1,14 +1,22 @@
 """Searches on two Ray nodes. Each scene runs inside a closed fabric."""
 
 import json
+import runpy
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import lab
 import pytest
 import ray_nodes
 
+from gpupath.tune.space import describe
+
 pytestmark = pytest.mark.full
+
+ROOT = Path(__file__).parent.parent.parent
+BENCHMARK = ROOT / "benchmarks" / "tune.py"
 
 # Says where it runs, and waits at a gate for the scene.
 SCRIPT = """
@@ -52,6 +60,12 @@ def an_interrupt(folder):
         return search.returncode, errors
 
 
+def the_megatron_search():
+    job = runpy.run_path(str(BENCHMARK))["JOB"]
+    with ray_nodes.cluster() as cluster:
+        return cluster.tune(*job, folder=ROOT).communicate(timeout=2400)
+
+
 @pytest.fixture
 def folder(tmp_path):
     ray_nodes.install()
@@ -74,3 +88,16 @@ def test_ctrl_c_ends_the_trials_on_every_node(folder):
     status, errors = lab.on_fabric(an_interrupt, str(folder))
     assert status == 130, errors
     assert {node for _, node, _ in started(folder)} == set(ray_nodes.NODES.values())
+
+
+@pytest.mark.timeout(6000)
+def test_the_megatron_search_finds_what_the_full_grid_finds():
+    ray_nodes.install()
+    grid = json.loads(subprocess.check_output([sys.executable, BENCHMARK], timeout=3600))
+    output, errors = lab.on_fabric(the_megatron_search)
+    print(errors)
+    result = json.loads(output)
+    assert describe(result["best"]["settings"]) == grid["best"]
+    assert result["simulated"] <= 0.4 * grid["settings"]
+    ran = [trial for trial in result["trials"] if trial["status"] != "skipped"]
+    assert {trial["node"] for trial in ran} == set(ray_nodes.NODES.values())

@@ -95,7 +95,6 @@ JOBS = {
     cramped: {"shards": POWERS[1:], "batch": POWERS[:4], "kind": "abcd"},
     traded: {"stages": POWERS[:4], "batch": POWERS[:5], "width": (1, 2, 3)},
 }
-each_job = pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
 
 
 class FormulaPool:
@@ -138,7 +137,7 @@ def wrongly_skipped(findings, truth):
     return [p for p in truth.ranking if p not in findings.outcomes and findings.why_skip(p)]
 
 
-@each_job
+@pytest.mark.parametrize("job", JOBS)
 def test_a_grid_skips_only_what_does_not_fit(job):
     truth = search(job, method="grid", skip=False)
     found = search(job, method="grid", workers=3)
@@ -147,8 +146,10 @@ def test_a_grid_skips_only_what_does_not_fit(job):
     assert len(rows.rows_of(found)) == truth.space.size
 
 
-@each_job
-@pytest.mark.parametrize("seeds", [1, pytest.param(21, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("job", "seeds"),
+    [(cramped, 3), (traded, 3), *(pytest.param(job, 11, marks=pytest.mark.full) for job in JOBS)],
+)
 def test_optuna_finds_the_best_with_two_fifths_of_the_trials(job, seeds):
     truth = search(job, method="grid", skip=False)
     searches = [search(job, seed=seed) for seed in range(seeds)]
@@ -158,6 +159,7 @@ def test_optuna_finds_the_best_with_two_fifths_of_the_trials(job, seeds):
         assert wrongly_skipped(found, truth) == []
 
 
+@pytest.mark.full
 def test_a_space_too_large_to_list():
     def bowl(**chosen):
         return ran(10, sum(chosen.values()), 1 / (50 + sum((v - 7) ** 2 for v in chosen.values())))

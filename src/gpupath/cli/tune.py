@@ -75,6 +75,9 @@ def tune(
     allow_network: Annotated[
         bool, typer.Option("--allow-network", help="Let the script reach the network.")
     ] = False,
+    host_memory: Annotated[
+        str | None, _flag("SIZE", "The most of this machine's memory that a rank may use.")
+    ] = None,
     profile: ProfileFlag = None,
     json: JsonFlag = None,
     html: HtmlFlag = None,
@@ -98,6 +101,7 @@ def tune(
         expert_skew=expert_skew,
         allow_write=allow_write or (),
         allow_network=allow_network,
+        host_memory_bytes=parse_bytes(host_memory, "--host-memory") if host_memory else None,
         timeout_s=timeout,
         profiles=profile or (),
     )

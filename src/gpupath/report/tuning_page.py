@@ -51,6 +51,7 @@ def _figure(tuning: Tuning) -> Figure:
                         f"{html.escape(describe(trial.settings))}<br>{wording.summary(trial)}"
                         for trial in trials
                     ],
+                    "cliponaxis": False,
                     "hoverinfo": "text",
                 }
             )

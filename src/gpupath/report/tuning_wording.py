@@ -33,7 +33,7 @@ def rate_of(trial: Trial, measure: Measure) -> float:
 
 def format_rate(trial: Trial, measure: Measure) -> str:
     rate = rate_of(trial, measure)
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:#.3g}"
 
 
 def kind_of(trial: Trial, tuning: Tuning) -> str:

@@ -1,6 +1,7 @@
 """All that a trial's result depends on, so that a saved one is used only while it holds."""
 
 import ast
+import contextlib
 import hashlib
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from gpupath.sim.launch import Launch
+from gpupath.sim.options import Options
 from gpupath.sim.rehearsal.shell import is_shell_script
 from gpupath.tune.outcome import Job
 from gpupath.units import MIB
@@ -27,7 +29,9 @@ class Inputs:
     """Read once, as the search starts. `launch` is that of any one setting."""
 
     def __init__(self, launch: Launch, words: Sequence[str]) -> None:
-        self._options = msgspec.to_builtins(launch.options, enc_hook=str)
+        # There and back, so that a caller's 1 and the command line's 1.0 give one key.
+        options = options_from(msgspec.to_builtins(launch.options, enc_hook=str))
+        self._options = msgspec.to_builtins(options, enc_hook=str)
         self._timeout_s = launch.options.timeout_s
         self._outputs = [folder.resolve() for folder in launch.options.allow_write]
         self._digests: dict[Path, str] = {}
@@ -75,6 +79,10 @@ class Inputs:
         return digests
 
 
+def options_from(encoded: object) -> Options:
+    return msgspec.convert(encoded, Options, dec_hook=lambda _, text: Path(text))
+
+
 def find_difference(job: Job) -> str | None:
     """Why this machine, at this moment, would not run what the search began with."""
     if job.version != _version():
@@ -110,7 +118,8 @@ def _variables(sources: Sequence[Path]) -> dict[str, str]:
     """Those that libraries read, and those that the sources name."""
     named = {"PYTHONPATH"}
     for path in sources:
-        named.update(_VARIABLE.findall(path.read_text(errors="replace")))
+        with contextlib.suppress(OSError):  # Its trials will say so.
+            named.update(_VARIABLE.findall(path.read_text(errors="replace")))
     return {
         name: value
         for name, value in os.environ.items()
@@ -141,7 +150,7 @@ def _python_sources(launch: Launch) -> list[Path]:
 def _imported(source: Path, roots: Sequence[Path]) -> Iterator[Path]:
     try:
         tree = ast.parse(source.read_bytes())
-    except (SyntaxError, ValueError):  # Its trials will say so, or its Python is newer.
+    except (OSError, SyntaxError, ValueError):  # Its trials will say so, or its Python is newer.
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

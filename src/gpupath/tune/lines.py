@@ -45,6 +45,7 @@ def sim_line(words: Sequence[str], options: Options) -> str:
         ("--steps", options.steps),
         ("--loader-time", options.loader_time_s or None),
         ("--expert-skew", options.expert_skew if options.expert_skew != 1 else None),
+        ("--host-memory", options.host_memory_bytes),
         ("--python", options.python),
         *(("--profile", profile) for profile in options.profiles),
         *(("--allow-write", folder) for folder in options.allow_write),

@@ -47,7 +47,7 @@ class RayPool:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise InputError(
-                    f"--ray {address}: {error}. Run gpupath on a node of the cluster"
+                    f"--ray {address}: cannot join, which only a node of the cluster can. {error}"
                 ) from error
         # The search retries by itself, and says so.
         self._run = ray.remote(num_cpus=1, max_retries=0)(_run_on_node)

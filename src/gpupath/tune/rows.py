@@ -57,6 +57,8 @@ def row_of(findings: Findings, point: Point) -> Trial:
     reason = outcome.reason
     if speed and memory and limit_bytes is not None and not fits:
         reason = f"{format_bytes(memory.used_bytes - limit_bytes)} over the limit"
+    elif memory and not speed:
+        reason = f"{reason}, and needs at least {format_bytes(memory.used_bytes)}"
     relative = rates[point] / rates[best] if speed and best is not None else None
     unit = goal.work.unit if goal.work else None
     return Trial(
@@ -96,7 +98,7 @@ def cautions(findings: Findings) -> Iterator[str]:
         yield (
             f"{len(lost)} of the trials gave no answer, such as "
             f"{describe(findings.space.settings(lost[0]))}, and one of those may be better. The "
-            "same command runs only them again."
+            "same command tries again, and reuses the other trials."
         )
     timed = [outcome for outcome in outcomes.values() if outcome.speed]
     if len({outcome.world_size for outcome in timed}) > 1:

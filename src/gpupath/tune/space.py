@@ -3,6 +3,8 @@
 import itertools
 import math
 import re
+import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +18,7 @@ Point = tuple[int, ...]  # For each axis, the index of its value.
 _NAME = r"[A-Za-z_][\w.-]*"
 PLACEHOLDER = re.compile(rf"\{{({_NAME})\}}")
 _SEPARATOR = re.compile(r"(?<!\\),")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _TAKES_CODE = re.compile(r"-[a-z]*c[a-z]*")
 
@@ -35,7 +38,7 @@ class Axis:
             raise InputError(f"--try {name}: start the name with a letter, as in batch=1,2,4")
         if not any(texts):
             raise InputError(f"--try {name} has no values; give some, as in {name}=1,2,4")
-        if repeated := [text for text in texts if texts.count(text) > 1]:
+        if repeated := [text for text, count in Counter(texts).items() if count > 1]:
             raise InputError(f"--try {name} has {repeated[0]!r} twice; give each value once")
         if not all(map(is_number, texts)):
             return Axis(name, tuple(texts), None)
@@ -104,7 +107,7 @@ def parse_tries(flags: Sequence[str]) -> dict[str, list[str]]:
 
 
 def describe(settings: Mapping[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in settings.items())
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in settings.items())
 
 
 def fill(words: Sequence[str], settings: Mapping[str, str]) -> list[str]:
@@ -116,6 +119,9 @@ def fill(words: Sequence[str], settings: Mapping[str, str]) -> list[str]:
 def check_placeholders(words: Sequence[str], space: Space) -> list[str]:
     """Raises InputError if a name goes nowhere, or into a shell's code. Returns warnings."""
     names = [axis.name for axis in space.axes]
+    for text in (*words, *(value for axis in space.axes for value in axis.values)):
+        if _NOT_TEXT.search(text):
+            raise InputError(f"{text!a} is not text; give arguments and values in UTF-8")
     used = [name for word in words for name in PLACEHOLDER.findall(word)]
     strangers = format_names([f"{{{name}}}" for name in dict.fromkeys(used) if name not in names])
     for name in names:

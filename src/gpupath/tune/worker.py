@@ -9,13 +9,11 @@ import re
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from gpupath.errors import InputError
-from gpupath.sim.options import Options
 from gpupath.sim.run import run_script
 from gpupath.tune import inputs
 from gpupath.tune.outcome import Job, Memory, Outcome, Speed, mishap
@@ -68,10 +66,9 @@ def _end_with_stdin() -> None:
 def _try(job: Job) -> Outcome:
     if difference := inputs.find_difference(job):
         return mishap(difference, may_retry=True)
-    options = msgspec.convert(job.options, Options, dec_hook=lambda _, text: Path(text))
     last_words = _LastWords()
     try:
-        run = run_script(job.words, options, last_words)
+        run = run_script(job.words, inputs.options_from(job.options), last_words)
     except InputError as error:
         return Outcome(status="failed", reason=last_words.explain(str(error)))
     prediction = run.prediction
