@@ -46,19 +46,18 @@ MARKED = "--workers", "1", "--allow-write", "marks", "--try", "x=quick,slow", "t
 def searched(command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     words = "--gpus", 1, "--state", "state.json", *ONE_BATCH, "--note", "a b"
-    flags = "--html", "page.html", "--try", f"batch=2,{NOT_A_BATCH},4096"
+    flags = "--html", "page.html", "--try", f"batch={NOT_A_BATCH},4096"
     run = command("tune", *flags, *words, folder=folder, source=TRAIN)
     assert run.status == 0, run.output
     return run, folder, words
 
 
-def test_the_most_work_a_second_wins_and_not_the_shortest_step(searched):
+def test_the_best_comes_with_its_command_line(searched):
     run, _, _ = searched
-    large, small, _ = run.result["trials"]
-    assert run.result["best"] == large
-    assert large["settings"] == {"batch": "4096"}
-    assert large["step_time_s"] > small["step_time_s"]
-    assert large["peak_reserved_bytes"] > small["peak_reserved_bytes"]
+    best = run.result["best"]
+    assert (best, best["settings"]) == (run.result["trials"][0], {"batch": "4096"})
+    assert best["useful_flops_per_s"] * best["step_time_s"] == pytest.approx(5 * 2 * 4096**3)
+    assert 0 < best["peak_reserved_bytes"] < best["used_bytes"]
     line = "torchrun --nproc-per-node 1 train.py --batch 4096 --note 'a b'"
     assert run.result["launch_line"] == line
     assert f"  {line}\n" in run.output
@@ -72,12 +71,10 @@ def test_a_trial_that_fails_is_a_row_with_its_reason(searched):
 
 def test_saved_trials_answer_another_limit_and_nothing_fits(command, searched):
     first, folder, words = searched
-    run = command(
-        "tune", "--memory-limit", "100MiB", "--try", "batch=2,4096", *words, folder=folder
-    )
-    assert (run.status, run.result["best"], run.result["resumed"]) == (3, None, 2)
-    assert run.result["nearest"]["used_bytes"] == first.result["trials"][1]["used_bytes"]
-    assert "The nearest, batch=2, needs" in run.output
+    run = command("tune", "--memory-limit", "100MiB", "--try", "batch=4096", *words, folder=folder)
+    assert (run.status, run.result["best"], run.result["resumed"]) == (3, None, 1)
+    assert run.result["nearest"]["used_bytes"] == first.result["best"]["used_bytes"]
+    assert "The nearest, batch=4096, needs" in run.output
     assert "over the limit of 100.00 MiB" in run.output
 
 
@@ -85,12 +82,12 @@ def test_as_functions(searched, monkeypatch):
     monkeypatch.chdir(searched[1])
     tuning = gpupath.search(
         [*ONE_BATCH, "--note", "a b"],
-        tries={"batch": [2, 4096]},
+        tries={"batch": [4096]},
         gpus=1,
         tokens_per_step="batch * gpus",
         state="state.json",
     )
-    assert (tuning.ranked_by, tuning.resumed) == ("tokens_per_s", 2)
+    assert (tuning.ranked_by, tuning.resumed) == ("tokens_per_s", 1)
     assert tuning.best.tokens_per_s == pytest.approx(4096 / tuning.best.step_time_s)
     assert gpupath.cost(tuning, tokens=4096e3, price=1).steps == 1000
 
@@ -100,7 +97,7 @@ def test_the_page_plots_speed_against_memory(searched, open_page):
     run, folder, _ = searched
     page = open_page(folder / "page.html")
     assert page.inner_text("h1") == "Best: batch=4096"
-    assert page.locator("#speed-memory .scatterlayer .point").count() == 2
+    assert page.locator("#speed-memory .scatterlayer .point").count() == 1
     assert run.result["launch_line"] in page.inner_text("#commands")
 
 
@@ -116,10 +113,11 @@ def test_recomputation_is_not_useful_work(command, tmp_path):
 
 
 @pytest.mark.full
-def test_what_must_run_out_is_not_run(command, tmp_path):
+def test_the_most_work_a_second_wins_and_what_must_run_out_is_not_run(command, tmp_path):
     words = "--gpus", 1, "--workers", 1, "--try", "batch=2,65536,4194304,8388608", *ONE_BATCH
     trials = command("tune", *words, folder=tmp_path, source=TRAIN).result["trials"]
     assert [trial["status"] for trial in trials] == ["ok", "ok", "out_of_memory", "skipped"]
+    assert trials[0]["step_time_s"] > trials[1]["step_time_s"]
 
 
 @pytest.fixture
@@ -204,3 +202,16 @@ def test_an_unused_name_exits_2(command, tmp_path):
     run = command("tune", "--try", "bacth=1,2", *ONE_BATCH, folder=tmp_path, source="pass")
     assert run.status == 2
     assert "--try bacth: no argument uses it; the arguments have {batch}" in run.output
+
+
+@pytest.mark.full
+def test_if_all_run_out_the_nearest_is_the_one_that_got_furthest(command, tmp_path):
+    source = """
+        import sys, torch
+        kept = [torch.ones(int(sys.argv[1]) << 28, device="cuda") for _ in range(4)]
+    """
+    words = "--gpus", 1, "--try", "gib=30,41", "train.py", "{gib}"
+    run = command("tune", *words, folder=tmp_path, source=source)
+    assert (run.status, run.result["best"]) == (3, None)
+    # The other asks for 82 GiB before it fails, and this one for 90.
+    assert "The nearest, gib=30, ran out of memory, and needs at least 90." in run.output

@@ -16,7 +16,7 @@ RATE_NAMES: dict[Measure, str] = {
 
 _RANKINGS: dict[Measure, str] = {
     "step_time_s": "step time",
-    "useful_flops_per_s": "useful FLOPs a second, as the settings change the work in a step",
+    "useful_flops_per_s": "useful FLOPs a second, as the steps differ in size",
     "tokens_per_s": "tokens a second",
     "samples_per_s": "samples a second",
 }

@@ -41,6 +41,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int | None = None
     memory: Memory | None = None  # Unless it failed.
     speed: Speed | None = None  # If it is ok.
+    reach: int = 0  # If it ran out, how many operations that rank had done.
     warnings: tuple[str, ...] = ()
     node: str | None = None  # Of Ray.
     host_memory_bytes: int = 0  # The most that simulating it took.

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gpupath.engine import accuracy
 from gpupath.tune.findings import Findings
@@ -82,13 +82,14 @@ def row_of(findings: Findings, point: Point) -> Trial:
     )
 
 
-def nearest_of(rows: Sequence[Trial]) -> Trial | None:
-    """One that ran to its end comes first, since the needs of the others are unknown."""
-    return min(
-        (row for row in rows if row.used_bytes is not None),
-        key=lambda row: (row.status != "ok", (row.used_bytes or 0) - (row.limit_bytes or 0)),
-        default=None,
-    )
+def nearest_of(findings: Findings) -> Trial | None:
+    """A trial that ran out does not show all that it needs, so those go by how far they got."""
+    misses = [
+        (outcome.status != "ok", -outcome.reach, memory.used_bytes, point)
+        for point, outcome in findings.outcomes.items()
+        if (memory := outcome.memory)
+    ]
+    return row_of(findings, min(misses)[-1]) if misses else None
 
 
 def cautions(findings: Findings) -> Iterator[str]:

@@ -81,7 +81,7 @@ def tune(
 
     trials = rows.rows_of(findings)
     best = trials[0] if trials[0].fits else None
-    nearest = None if best else rows.nearest_of(trials)
+    nearest = None if best else rows.nearest_of(findings)
     shown = fill(words, (best or nearest or trials[0]).settings)
     return Tuning(
         best=best,

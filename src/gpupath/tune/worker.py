@@ -80,7 +80,10 @@ def _try(job: Job) -> Outcome:
     if prediction.status == "failed":
         return msgspec.structs.replace(outcome, reason=last_words.explain(prediction.error or ""))
     if prediction.status == "out_of_memory":
-        return msgspec.structs.replace(outcome, reason=prediction.error, memory=_memory(prediction))
+        reach = int((run.timeline.operations["track"] == prediction.memory.rank).sum())
+        return msgspec.structs.replace(
+            outcome, reason=prediction.error, memory=_memory(prediction), reach=reach
+        )
     if not prediction.step_time_s:
         reason = "the script made no whole step, which takes two optimizer updates"
         return msgspec.structs.replace(outcome, status="failed", reason=reason)
