@@ -70,6 +70,8 @@ def run_grid(space: Space) -> tuple[dict[Point, Outcome], dict[Point, float]]:
         space.find(saved["settings"]): msgspec.convert(saved["outcome"], Outcome)
         for saved in json.loads(STATE.read_text())["trials"]
     }
+    if not all(point in grid for point in space.points()):
+        sys.exit("a trial of the grid gave no answer; see above, and run this again")
     fitting = (trial for trial in result["trials"] if trial["fits"])
     return grid, {space.find(trial["settings"]): trial["tokens_per_s"] for trial in fitting}
 

@@ -215,3 +215,21 @@ def test_if_all_run_out_the_nearest_is_the_one_that_got_furthest(command, tmp_pa
     assert (run.status, run.result["best"]) == (3, None)
     # The other asks for 82 GiB before it fails, and this one for 90.
     assert "The nearest, gib=30, ran out of memory, and needs at least 90." in run.output
+
+
+@pytest.mark.full
+def test_a_rank_may_run_out_while_another_waits_for_its_gpu(command, tmp_path):
+    source = """
+        import os, pathlib, select, torch
+        square = torch.zeros(16384, 16384, device="cuda")
+        if os.environ["RANK"] == "1":
+            square @ square
+            pathlib.Path("waiting").touch()
+            torch.cuda.synchronize()
+        while not pathlib.Path("waiting").exists():
+            select.select([], [], [], 0.1)
+        select.select([], [], [], 1)
+        torch.zeros(1 << 40, device="cuda")
+    """
+    run = command("sim", "--gpus", 2, "--live", "all", "train.py", folder=tmp_path, source=source)
+    assert run.status == 3, run.output

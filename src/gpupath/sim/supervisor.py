@@ -145,6 +145,8 @@ class Supervisor:
 
 
 def _send(process: RankProcess, data: bytes) -> None:
+    if process.socket.fileno() < 0:  # Another rank ended the run while this one waited.
+        return
     with contextlib.suppress(ConnectionError):  # It has died, and its exit will say why.
         process.socket.sendall(data)
 
