@@ -12,7 +12,6 @@ from gpupath.collectives import NcclSettings
 from gpupath.collectives.sweep import SWEEP_SIZES, Sweep, sweep
 from gpupath.engine.prediction import Prediction
 from gpupath.engine.profile import collectives_on, load_profiles
-from gpupath.engine.replay import replay_file
 from gpupath.files import check_writable
 from gpupath.gather.options import Options as GatherOptions
 from gpupath.gather.run import gather
@@ -24,6 +23,9 @@ from gpupath.trace.explanation import Explanation
 from gpupath.tune.cost import Cost, Plan, estimate, pace_of, read_pace
 from gpupath.tune.options import STEPS, TIMEOUT_S, SearchOptions
 from gpupath.tune.result import Trial, Tuning
+from gpupath.whatif.changes import Changes, Policy
+from gpupath.whatif.run import Replayer
+from gpupath.whatif.sharing import Sharing
 
 __all__ = [
     "Comparison",
@@ -31,6 +33,7 @@ __all__ = [
     "Explanation",
     "ImportedCluster",
     "Prediction",
+    "Sharing",
     "Tuning",
     "collective",
     "compare",
@@ -38,6 +41,7 @@ __all__ = [
     "explain",
     "import_cluster",
     "replay",
+    "replay_tenants",
     "search",
     "simulate",
     "snapshot",
@@ -59,6 +63,8 @@ def simulate(
     gpus: int | None = None,
     gpu: str | None = None,
     power_limit_w: float | None = None,
+    nic_gbps: float | None = None,
+    oversubscription: float | None = None,
     steps: int | None = None,
     loader_time_s: float = Options.loader_time_s,
     python: str | Path | None = None,
@@ -87,6 +93,8 @@ def simulate(
         gpus=gpus,
         gpu=gpu,
         power_limit_w=power_limit_w,
+        nic_gbps=nic_gbps,
+        oversubscription=oversubscription,
         steps=steps,
         loader_time_s=loader_time_s,
         python=str(python) if python else None,
@@ -102,9 +110,80 @@ def simulate(
     return run_script([str(word) for word in command], options, _PassOutput()).prediction
 
 
-def replay(recording: str | Path, *, profiles: Sequence[str | Path] = ()) -> Prediction:
-    """`gpupath replay`."""
-    return replay_file(Path(recording), [Path(profile) for profile in profiles]).prediction
+def replay(
+    recording: str | Path,
+    *,
+    cluster: str | Path | None = None,
+    gpu: str | None = None,
+    power_limit_w: float | None = None,
+    nic_gbps: float | None = None,
+    oversubscription: float | None = None,
+    hosts: str | None = None,
+    slow_ranks: Mapping[int, float] | None = None,
+    slow_links: Sequence[str] = (),
+    flapping_links: Sequence[str] = (),
+    dead_links: Sequence[str] = (),
+    plans: bool = False,
+    borrow: bool = False,
+    failover: bool = False,
+    profiles: Sequence[str | Path] = (),
+) -> Prediction:
+    """`gpupath replay` of one recording. Hosts and links are written as for its flags."""
+    changes = Changes(
+        cluster=str(cluster) if cluster else None,
+        gpu=gpu,
+        power_limit_w=power_limit_w,
+        nic_gbps=nic_gbps,
+        oversubscription=oversubscription,
+        hosts={"": hosts} if hosts else {},
+        slow_ranks=slow_ranks or {},
+        slow_links=slow_links,
+        flapping_links=flapping_links,
+        dead_links=dead_links,
+        policy=Policy(plans, borrow, failover),
+        profiles=[Path(profile) for profile in profiles],
+    )
+    return Replayer([Path(recording)]).alone(changes).prediction
+
+
+def replay_tenants(
+    jobs: Sequence[str | Path],
+    *,
+    cluster: str | Path | None = None,
+    gpu: str | None = None,
+    power_limit_w: float | None = None,
+    nic_gbps: float | None = None,
+    oversubscription: float | None = None,
+    hosts: Mapping[str, str] | None = None,
+    priorities: Mapping[str, int] | None = None,
+    slow_links: Sequence[str] = (),
+    flapping_links: Sequence[str] = (),
+    dead_links: Sequence[str] = (),
+    plans: bool = False,
+    borrow: bool = False,
+    failover: bool = False,
+    draws: int | None = None,
+    profiles: Sequence[str | Path] = (),
+) -> Sharing:
+    """`gpupath replay` of tenants. `hosts` and `priorities` go by each file's name, less suffix."""
+    if isinstance(jobs, str):
+        raise TypeError("jobs is a list of paths, such as ['train.rec', 'serving.toml']")
+    changes = Changes(
+        cluster=str(cluster) if cluster else None,
+        gpu=gpu,
+        power_limit_w=power_limit_w,
+        nic_gbps=nic_gbps,
+        oversubscription=oversubscription,
+        hosts=hosts or {},
+        priorities=priorities or {},
+        slow_links=slow_links,
+        flapping_links=flapping_links,
+        dead_links=dead_links,
+        policy=Policy(plans, borrow, failover),
+        draws=draws,
+        profiles=[Path(profile) for profile in profiles],
+    )
+    return Replayer([Path(job) for job in jobs]).together(changes)
 
 
 class _Silence:

@@ -19,9 +19,9 @@ def test_loads_solved_apart_have_the_paces_of_all_solved_together():
         work += [("all_reduce", tuple(hosts)), ("all_gather", tuple(zip(*hosts, strict=True)))]
     loads = [collectives.transfer(op, GIB, groups)._run.load for op, groups in work]
     links = Router(cluster).links
-    contention = Contention(links)
+    contention = Contention(links.bytes_per_s)
     for active in itertools.chain(*(itertools.combinations(loads, n) for n in range(1, 6))):
         paces = contention.s_per_byte(active)
-        expected = shared_s_per_byte(active, links)
+        expected = shared_s_per_byte(active, links.bytes_per_s)
         assert [paces[load] for load in active] == pytest.approx(expected, rel=1e-9, abs=0)
     assert contention.s_per_byte(loads)[loads[0]] > contention.s_per_byte(loads[:1])[loads[0]]

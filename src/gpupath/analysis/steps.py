@@ -56,10 +56,11 @@ def steady_steps(timeline: Timeline) -> list[int]:
     return [step for step in plain if step] or plain or list(steps[1:] or steps)
 
 
-def steady_step(timeline: Timeline) -> int | None:
-    """The index of the median of the steady steps."""
-    times_s = step_times_s(timeline.tracks[0])
-    steps = steady_steps(timeline)
+def steady_step(timeline: Timeline, since_ns: int = 0) -> int | None:
+    """The index of the median of the steady steps from `since_ns` on, or else of the last."""
+    first = timeline.tracks[0]
+    times_s, steady = step_times_s(first), steady_steps(timeline)
+    steps = [step for step in steady if first.step_ends_ns[step] >= since_ns] or steady[-1:]
     if not steps:
         return None
     median_s = statistics.median_low(times_s[step] for step in steps)

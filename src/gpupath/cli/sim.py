@@ -1,5 +1,6 @@
 """`gpupath sim`."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,7 +8,15 @@ from typing import Annotated, Literal
 import typer
 
 from gpupath.cli.output import STDOUT, HtmlFlag, JsonFlag, ProfileFlag
-from gpupath.cli.run_output import TimelineFlag, begin_run, finish_run
+from gpupath.cli.run_output import (
+    NicFlag,
+    OversubscriptionFlag,
+    SweepFlag,
+    TimelineFlag,
+    begin_run,
+    finish_run,
+    finish_sweep,
+)
 from gpupath.errors import InputError
 from gpupath.report.progress import ProgressLine
 from gpupath.units import parse_bytes
@@ -28,6 +37,8 @@ def sim(
     gpus: Annotated[int | None, _flag("N", "How many GPUs; one host if not given.")] = None,
     gpu: Annotated[str | None, _flag("KIND", "Another kind of GPU in the same cluster.")] = None,
     power_limit: Annotated[float | None, _flag("WATTS", "Each GPU's power limit.")] = None,
+    nic_gbps: NicFlag = None,
+    oversubscription: OversubscriptionFlag = None,
     steps: Annotated[int | None, _flag("N", "Stop the script after N whole steps.")] = None,
     loader_time: Annotated[
         float, _flag("SECONDS", "How long one worker takes to load a batch.")
@@ -47,6 +58,7 @@ def sim(
         str | None, _flag("SIZE", "The most of this machine's memory that a rank may use.")
     ] = None,
     timeout: Annotated[float, _flag("SECONDS", "Give up on a script silent this long.")] = 900,
+    sweep: SweepFlag = None,
     profile: ProfileFlag = None,
     record: Annotated[Path | None, _flag("FILE", "Save the run for `gpupath replay`.")] = None,
     json: JsonFlag = None,
@@ -63,6 +75,8 @@ def sim(
         gpus=gpus,
         gpu=gpu,
         power_limit_w=power_limit,
+        nic_gbps=nic_gbps,
+        oversubscription=oversubscription,
         steps=steps,
         loader_time_s=loader_time,
         python=python,
@@ -76,10 +90,19 @@ def sim(
         record=record,
     )
     progress = ProgressLine((sys.stderr if json == STDOUT else sys.stdout).buffer)
-    try:
+    if sweep:
+        from gpupath.whatif.sweep import run_sweep
+
+        if record or timeline:
+            raise InputError("--record and --timeline are of one run; drop them, or --sweep")
+        gc.enable()  # Each of many runs leaves its objects behind.
+        with progress:
+            series = run_sweep(
+                sweep, options, lambda each: run_script(command, each, progress), progress.announce
+            )
+        finish_sweep(series, json, html)
+    with progress:
         run = run_script(command, options, progress)
-    finally:
-        progress.erase()
     finish_run(run, json, html, timeline)
 
 

@@ -1,6 +1,8 @@
 """A fabric of listed switches, in any shape. Traffic takes the shortest paths."""
 
+import copy
 import functools
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +42,13 @@ class Cabled:
         self._tail, self._head = self.ends.ravel(), self.ends[:, ::-1].ravel()
         self._ways_to = functools.lru_cache(maxsize=256)(self._find_ways)
 
+    def without(self, links: Set[int]) -> "Cabled":
+        other = copy.copy(self)
+        other._fitted = np.setdiff1d(self._fitted, np.array(list(links), dtype=np.int64))
+        other._ways_to = functools.lru_cache(maxsize=256)(other._find_ways)
+        vars(other).pop("_island", None)
+        return other
+
     def cable_bytes_per_s(self) -> Floats:
         return self._bytes_per_s
 
@@ -65,7 +74,7 @@ class Cabled:
 
     @functools.cached_property
     def _island(self) -> Ints:
-        return connected_sets(self.switches, self.ends[self._bytes_per_s > 0])
+        return connected_sets(self.switches, self.ends[np.unique(self._fitted // 2)])
 
     def shares(self, src: Ints, dst: Ints, choice: Ints | None) -> tuple[Ints, Ints, Floats]:
         """The links between joined leaves: each one's pair, its number, and its share of the pair.

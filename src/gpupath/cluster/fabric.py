@@ -4,7 +4,8 @@ Cable c is two links: 2c from its first end to its second, and 2c + 1 back.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class Clos:
     leaves: int
     spines: int
     uplink_bytes_per_s: float  # All of one leaf's together.
+    down: tuple[int, ...] = ()  # Links that routes avoid.
+
+    def without(self, links: Set[int]) -> "Clos":
+        return replace(self, down=tuple(links))
 
     @property
     def switches(self) -> int:
@@ -60,11 +65,23 @@ class Clos:
         return np.asarray((src == dst) | (self.spines > 0))
 
     def hops(self, src: Ints, dst: Ints, choice: Ints) -> tuple[Ints, Ints]:
-        """The links from leaves to leaves, each with the index of its pair."""
+        """The links from leaves to leaves, each with the index of its pair. `choice` is a hash."""
         far = np.flatnonzero(src != dst)
-        up = 2 * (src[far] * self.choices + choice[far])
-        down = 2 * (dst[far] * self.choices + choice[far]) + 1
-        return np.concatenate([far, far]), np.concatenate([up, down])
+        src, dst, choice = src[far], dst[far], choice[far]
+        spine = choice % self.choices
+        if self.down:
+            # Only the flows of a lost path move, each to one that the rest of its hash names.
+            every = np.arange(self.choices)
+            up, down = self._links(src[:, None], dst[:, None], every)
+            lost = np.isin(up, self.down) | np.isin(down, self.down)
+            left = (~lost).sum(axis=1)
+            moves = lost[np.arange(len(far)), spine] & (left > 0)
+            turn = choice[moves] // self.choices % left[moves]
+            spine[moves] = (np.cumsum(~lost[moves], axis=1) > turn[:, None]).argmax(axis=1)
+        return np.concatenate([far, far]), np.concatenate(self._links(src, dst, spine))
+
+    def _links(self, src: Ints, dst: Ints, spine: Ints) -> tuple[Ints, Ints]:
+        return 2 * (src * self.choices + spine), 2 * (dst * self.choices + spine) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +93,9 @@ class Torus:
     shape: tuple[int, ...]
     link_bytes_per_s: float
     choices = 1
+
+    def without(self, links: Set[int]) -> "Torus":
+        return self  # Its routes are fixed.
 
     @property
     def switches(self) -> int:

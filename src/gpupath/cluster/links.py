@@ -63,6 +63,13 @@ class Links:
             )
         return self.by_name[name]
 
+    def find_cable(self, name: str) -> tuple[int, int]:
+        """Both directions. A colon may stand for the arrow, and a NIC's name for its cable."""
+        name = name.strip() if "->" in name else name.strip().replace(":", "->")
+        leaving = [known for known in self.by_name if known.startswith(f"{name}->")]
+        link = self.find(leaving[0] if len(leaving) == 1 else name)
+        return link, link ^ 1
+
     @functools.cached_property
     def by_name(self) -> dict[str, int]:
         return {self.name(link): link for link in np.flatnonzero(self.bytes_per_s).tolist()}

@@ -18,6 +18,8 @@ def load_cluster(
     gpu: str | None = None,
     gpus_per_node: int | None = None,
     power_limit_w: float | None = None,
+    nic_gbps: float | None = None,
+    oversubscription: float | None = None,
 ) -> Cluster:
     """A preset or a cluster file, with a job of `gpus` ranks on it.
 
@@ -25,7 +27,8 @@ def load_cluster(
     `gpus` the job takes one host of a preset, or all of a file's. The other options replace
     what every host says.
     """
-    return _place(_adjust(read_spec(name_or_file), gpu, gpus_per_node, power_limit_w), gpus)
+    spec = _adjust(read_spec(name_or_file), gpu, gpus_per_node, power_limit_w)
+    return _place(_adjust_network(spec, nic_gbps, oversubscription), gpus)
 
 
 def cluster_from_spec(
@@ -35,10 +38,13 @@ def cluster_from_spec(
     gpu: str | None = None,
     gpus_per_node: int | None = None,
     power_limit_w: float | None = None,
+    nic_gbps: float | None = None,
+    oversubscription: float | None = None,
 ) -> Cluster:
     """As `load_cluster`, from a `Cluster.spec`, which remembers every option but `gpus`."""
     checked = check_spec(spec, lambda key: "the recorded cluster")
-    return _place(_adjust(checked, gpu, gpus_per_node, power_limit_w), gpus)
+    adjusted = _adjust(checked, gpu, gpus_per_node, power_limit_w)
+    return _place(_adjust_network(adjusted, nic_gbps, oversubscription), gpus)
 
 
 def _adjust(
@@ -66,6 +72,29 @@ def _adjust(
             changes["power_limit_w"] = power_limit_w
         hosts.append(host.model_copy(update=changes))
     return spec.model_copy(update={"hosts": hosts})
+
+
+def _adjust_network(
+    spec: ClusterSpec, nic_gbps: float | None, oversubscription: float | None
+) -> ClusterSpec:
+    """Uplinks follow the NICs beneath them, unless a file lists their cables."""
+    if nic_gbps is not None:
+        if not 1e-3 <= nic_gbps <= 1e6:
+            raise InputError(f"--nic-gbps {nic_gbps:g}: give 0.001 to 1,000,000")
+        hosts = [host.model_copy(update={"nic_gbps": nic_gbps}) for host in spec.hosts]
+        spec = spec.model_copy(update={"hosts": hosts})
+    if oversubscription is not None:
+        if not 1 <= oversubscription <= 1000:
+            raise InputError(f"--oversubscription {oversubscription:g}: give 1 to 1,000")
+        has_only_cables = spec.switches and not any(each.uplinks for each in spec.switches)
+        if spec.fabric.kind == "rail-only" or has_only_cables:
+            raise InputError(
+                f"--oversubscription: {spec.name} has no uplinks that it would thin; "
+                "change the fabric in its file"
+            )
+        fabric = spec.fabric.model_copy(update={"oversubscription": oversubscription})
+        spec = spec.model_copy(update={"fabric": fabric})
+    return spec
 
 
 def _find_gpu(spec: ClusterSpec, name: str) -> Gpu:

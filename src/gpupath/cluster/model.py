@@ -1,6 +1,8 @@
 """A cluster's hosts, and where a job's ranks sit on them."""
 
+import copy
 import functools
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +91,7 @@ class Cluster:
         self.addresses = spec.addresses or {}  # Networks, by the name of a host or switch.
         self.kinds = kinds
         self.world_size = world_size
+        self.ecmp_seed = 0  # Each gives the switches another hash.
 
         kind, place = unroll(np.array([kind.count for kind in kinds]))
         gpus = np.array([kind.spec.gpus for kind in kinds])[kind]
@@ -116,6 +119,20 @@ class Cluster:
             else build_fabric(spec.fabric, self.nics, hosts=len(kind))
         )
 
+    def seated(self, seats: Ints) -> "Cluster":
+        """The same hardware, with a job whose ranks sit where these ranks do. Its `ranks_on` and
+        `hosts.first_rank` still tell of this cluster's."""
+        other = copy.copy(self)
+        other.world_size = len(seats)
+        other.ranks = Ranks(**{name: column[seats] for name, column in vars(self.ranks).items()})
+        return other
+
+    def rerouted(self, *, down: Set[int] = frozenset(), ecmp_seed: int) -> "Cluster":
+        """The same job, with routes that avoid the fabric's links `down` wherever they can."""
+        other = copy.copy(self)
+        other.fabric, other.ecmp_seed = self.fabric.without(down), ecmp_seed
+        return other
+
     @property
     def spec(self) -> dict[str, Any]:
         """Plain data from which `cluster_from_spec` builds this cluster again, anywhere."""
@@ -123,7 +140,7 @@ class Cluster:
 
     @property
     def used_kinds(self) -> tuple[HostKind, ...]:
-        return self.kinds[: self.ranks.kind[-1] + 1]
+        return tuple(self.kinds[kind] for kind in np.flatnonzero(np.bincount(self.ranks.kind)))
 
     def host_name(self, host: int) -> str:
         return self._named.get(host) or f"host{host}"

@@ -1,6 +1,5 @@
 """Reading presets, cluster files and embedded specs, with errors that name the line and key."""
 
-import bisect
 import difflib
 import functools
 import math
@@ -28,9 +27,7 @@ from gpupath.cluster.spec import (
 )
 from gpupath.cluster.wiring import names_at, wire
 from gpupath.errors import InputError
-from gpupath.units import MIB, format_bytes
-
-MAX_FILE_BYTES = 8 * MIB
+from gpupath.toml_files import line_of, read_toml
 
 _TABLES: dict[str | int, type[Table]] = {
     "hosts": HostSpec,
@@ -54,23 +51,13 @@ def read_spec(name_or_file: str) -> ClusterSpec:
         return presets()[name_or_file.lower()]
     path = Path(name_or_file)
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over {format_bytes(MAX_FILE_BYTES)}; name a cluster file")
-        document = tomllib.loads(text)
+        text, document = read_toml(path, "cluster file")
     except FileNotFoundError:
         raise InputError(
             f"unknown cluster {name_or_file!r}: it is neither a file nor a preset; "
             f"name a cluster file or one of {', '.join(presets())}"
         ) from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; name a cluster file") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}; mend that line") from error
-    return check_spec({"name": path.stem} | document, lambda key: f"{path}:{_line_of(text, key)}")
+    return check_spec({"name": path.stem} | document, lambda key: f"{path}:{line_of(text, key)}")
 
 
 def check_spec(document: Mapping[str, Any], place_of: Callable[[KeyPath], str]) -> ClusterSpec:
@@ -173,30 +160,3 @@ def _check_torus(spec: ClusterSpec) -> None:
     places, hosts = math.prod(spec.fabric.shape), sum(host.count for host in spec.hosts)
     if hosts > places:
         raise BadKey(("fabric", "shape"), f"it holds {places} hosts, not {hosts}; enlarge it")
-
-
-def _line_of(text: str, path: KeyPath) -> int:
-    """The line that sets a key or, if none does, that opens its table.
-
-    tomllib keeps no positions, so find the shortest beginning of the file that holds the key.
-    """
-    lines = text.split("\n")
-
-    def depth_within(count: int) -> int:
-        """How much of the path exists once the statement on line `count` has ended."""
-        try:
-            value: Any = tomllib.loads("\n".join(lines[:count]))
-        except tomllib.TOMLDecodeError:
-            return -1
-        for depth, part in enumerate(path):
-            try:
-                value = value[part]
-            except (LookupError, TypeError):
-                return depth
-        return len(path)
-
-    def depth_after(line: int) -> int:
-        return next(depth for depth in map(depth_within, range(line, len(lines) + 1)) if depth >= 0)
-
-    numbers = range(1, len(lines) + 1)
-    return numbers[bisect.bisect_left(numbers, depth_within(len(lines)), key=depth_after)]

@@ -53,6 +53,11 @@ class Transfer:
     drain_s: float  # The part that other traffic stretches.
     _run: _Run | None = field(default=None, repr=False)
 
+    @property
+    def load(self) -> Load | None:
+        """None if it uses no link."""
+        return self._run.load if self._run and self.drain_s else None
+
     def pairs(self) -> tuple[Ints, Ints, Ints] | None:
         """The source, destination and payload of each pair of global ranks that has any, sorted.
 
@@ -84,12 +89,13 @@ class Collectives:
         self._layouts: dict[Groups, list[Layout]] = {}
         self._plans: dict[tuple[Op, Layout, int, Splits | None], Plan] = {}
         self._runs: dict[tuple[tuple[Plan, Choice], ...], _Run] = {}
-        self._contention = Contention(self._router.links)
+        self._contention = Contention(self._router.links.bytes_per_s)
 
     def with_fits(self, fits: Fits) -> "Collectives":
         """The same choices and routes, timed by other constants."""
         other = copy.copy(self)
-        other._fits, other._runs, other._contention = fits, {}, Contention(self._router.links)
+        other._fits, other._runs = fits, {}
+        other._contention = Contention(self._router.links.bytes_per_s)
         return other
 
     def transfer(
@@ -188,7 +194,7 @@ class Collectives:
                 if shape not in slowest or pace > slowest[shape][2]:
                     slowest[shape] = (timer, choice, pace)
             load = Load.join(loads)
-            (pace,) = shared_s_per_byte([load], links)
+            (pace,) = shared_s_per_byte([load], links.bytes_per_s)
             self._runs[parts] = _Run(list(parts), load, pace, list(slowest.values()))
         return self._runs[parts]
 

@@ -8,7 +8,7 @@ from gpupath.cluster.arrays import Floats, Ints, totals, unroll
 from gpupath.collectives.layout import Layout
 from gpupath.collectives.schedules import Phase, Schedule, UniformPhase
 from gpupath.network.flows import Paths
-from gpupath.network.routes import SWITCH, Hops, Router, ecmp_hash
+from gpupath.network.routes import SWITCH, Hops, Router
 
 # Up to here ECMP hashes each pair of an all-to-all. Beyond, so many flows spread evenly.
 _MOST_HASHED_RANKS = 128
@@ -149,6 +149,6 @@ def _hops(router: Router, layout: Layout, legs: _Legs, connections: int) -> Hops
     edge, copy = unroll(np.full(len(legs.across.src), copies))
     src, dst = everywhere(legs.across.src[edge]), everywhere(legs.across.dst[edge])
     connection = np.tile(legs.across.channel[edge] * copies + copy, groups)
-    across = router.across(src, dst, ecmp_hash(src, dst, connection), many=legs.pooled)
+    across = router.across(src, dst, router.hash_of(src, dst, connection), many=legs.pooled)
     across = charge(across, legs.across.size_bytes[edge] / copies)
     return Hops.join([*parts, router.spread(across) if legs.pooled else across])

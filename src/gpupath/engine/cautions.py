@@ -25,7 +25,7 @@ _MENDS = {
 
 def from_ranks(histories: list[History]) -> list[str]:
     """What the ranks themselves reported."""
-    remarks = [remark for history in histories for remark in history.remarks]
+    remarks = [remark for history in histories for remark in history.comments]
     lines = list(dict.fromkeys(r.text for r in remarks if isinstance(r, ev.Notice)))
     if refused := sorted({r.call for r in remarks if isinstance(r, ev.Refused)}):
         mends = {

@@ -5,6 +5,7 @@ Times are whole nanoseconds, so that a step lasts the same whenever it starts.
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -49,11 +50,12 @@ class _Running(Generic[Task]):
     left_ns: float  # Of work, as if it ran alone.
     done: Action
     stretch: float = 1.0
-    end_ns: int = 0
+    end_ns: float = 0
 
 
 class SharedResource(Generic[Task]):
-    """Runs tasks side by side. `stretches` says how many times longer each of a set then takes."""
+    """Runs tasks side by side. `stretches` says how many times longer each of a set then takes;
+    infinity stops one."""
 
     def __init__(self, agenda: Agenda, stretches: Callable[[list[Task]], Sequence[float]]) -> None:
         self._agenda = agenda
@@ -81,13 +83,24 @@ class SharedResource(Generic[Task]):
         if not self._running:
             return
         stretches = self._stretches([running.task for running in self._running])
+        first_ns = None
         for running, stretch in zip(self._running, stretches, strict=True):
             running.stretch = stretch
-            running.end_ns = self._since_ns + round(running.left_ns * stretch)
-        self._agenda.at(min(running.end_ns for running in self._running), self._finish)
+            if stretch == math.inf:
+                running.end_ns = math.inf
+                continue
+            running.end_ns = end_ns = self._since_ns + round(running.left_ns * stretch)
+            if first_ns is None or end_ns < first_ns:
+                first_ns = end_ns
+        if first_ns is not None:
+            self._agenda.at(first_ns, self._finish)
 
     def _finish(self) -> None:
         now_ns = self._agenda.now_ns
+        if len(self._running) == 1:  # As it mostly is, with nothing to plan anew.
+            if self._running[0].end_ns <= now_ns:
+                self._running.pop().done()
+            return
         finished = [running for running in self._running if running.end_ns <= now_ns]
         if not finished:
             return  # A later plan replaced the one that set this time.

@@ -146,8 +146,13 @@ def form_cohorts(cluster: Cluster, live_ranks: Sequence[int]) -> list[Cohort]:
     """Each rank's cohort. Raises LookupError unless each kind of GPU has a live rank."""
     live = tuple(sorted(live_ranks))
     twins = next(filter(None, (_twins(cluster, live, s) for s in _likely_pipelines(live))), {})
-    cohorts = {rank: Cohort(rank) for rank in live}
-    cohort_of = [cohorts[twins[rank]] for rank in range(cluster.world_size)]
+    return cohorts_of([twins[rank] for rank in range(cluster.world_size)])
+
+
+def cohorts_of(twins: Sequence[int]) -> list[Cohort]:
+    """Each rank's cohort, given the live rank that each follows."""
+    cohorts = {rank: Cohort(rank) for rank in set(twins)}
+    cohort_of = [cohorts[twin] for twin in twins]
     for rank, cohort in enumerate(cohort_of):
         cohort.ranks.append(rank)
     return cohort_of

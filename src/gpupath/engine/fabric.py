@@ -5,10 +5,11 @@ import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gpupath.collectives import Collectives, Splits, Transfer
 from gpupath.engine import events as ev
-from gpupath.engine.clock import Agenda, SharedResource, to_ns
+from gpupath.engine.clock import Action, Agenda, SharedResource, to_ns
 from gpupath.engine.cohorts import Ranks
 
 
@@ -34,6 +35,11 @@ class Call:
         if self.op == other.op == "all_to_all":
             return True  # Each rank may send another amount.
         return self == other
+
+    def on(self, collectives: Collectives, groups: tuple[Ranks, ...]) -> Transfer:
+        return collectives.transfer(
+            self.op, self.size_bytes, groups, root=self.root, splits=self.splits
+        )
 
 
 @dataclass(frozen=True)
@@ -65,22 +71,44 @@ class Meeting:
         return [self.arrivals[rank][0] for rank in self.live_ranks if self.arrivals[rank]]
 
 
+class Network(Protocol):
+    """What carries one job's transfers."""
+
+    agenda: Agenda
+
+    def transfer(self, call: Call, groups: tuple[Ranks, ...]) -> Transfer: ...
+
+    def drain(self, transfer: Transfer, done: Action) -> None: ...
+
+
+class OwnNetwork:
+    """A sound network, with NCCL on it and no other job."""
+
+    def __init__(self, collectives: Collectives) -> None:
+        self.agenda = Agenda()
+        self._collectives = collectives
+        self._links = SharedResource[Transfer](self.agenda, collectives.slowdowns)
+
+    def transfer(self, call: Call, groups: tuple[Ranks, ...]) -> Transfer:
+        return call.on(self._collectives, groups)
+
+    def drain(self, transfer: Transfer, done: Action) -> None:
+        self._links.start(transfer, to_ns(transfer.drain_s), done)
+
+
 class Fabric:
-    def __init__(self, agenda: Agenda, collectives: Collectives, live_ranks: Ranks) -> None:
-        self._agenda = agenda
+    def __init__(self, network: Network, live_ranks: Ranks) -> None:
+        self._agenda = network.agenda
         self._live_ranks = frozenset(live_ranks)
-        self._network = SharedResource[Transfer](agenda, collectives.slowdowns)
+        self._network = network
         self._meetings: dict[Hashable, Meeting] = {}
         self._seen: Counter[tuple[int, Ranks]] = Counter()
-        self._collectives = collectives
         self.transfer = functools.cache(self._transfer)
 
     def _transfer(self, call: Call, group: Ranks, *siblings: tuple[Ranks, ...]) -> Transfer:
         # Both ends of a send name the same siblings.
         groups = (group, *dict.fromkeys(itertools.chain(*siblings)))
-        return self._collectives.transfer(
-            call.op, call.size_bytes, groups, root=call.root, splits=call.splits
-        )
+        return self._network.transfer(call, groups)
 
     def live_among(self, group: Ranks) -> Ranks:
         return tuple(rank for rank in group if rank in self._live_ranks)
@@ -123,8 +151,7 @@ class Fabric:
             self._try_to_start(meeting)
 
         self._agenda.at(
-            start_ns + to_ns(transfer.latency_s),
-            lambda: self._network.start(transfer, to_ns(transfer.drain_s), finish),
+            start_ns + to_ns(transfer.latency_s), lambda: self._network.drain(transfer, finish)
         )
 
     def unfinished(self) -> list[Meeting]:

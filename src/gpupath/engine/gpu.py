@@ -87,12 +87,14 @@ class VirtualGpu:
         fabric: Fabric,
         progressed: Action,
         log: Callable[[Operation], None],
+        slowness: float,
     ) -> None:
         self.queued = 0
         self.launched = 0  # The queued work that is more than a marker.
         self.marker_ns: dict[int, int] = {}
         self._rank = rank
         self._sms = sms
+        self._slowness = slowness
         self._governor = Governor()
         self._agenda = agenda
         self._fabric = fabric
@@ -178,7 +180,7 @@ class VirtualGpu:
     def _compute(self, stream: _Stream, work: Compute) -> None:
         clock = self._governor.clock_for(work.cost)
         if clock not in work.durations_ns:
-            work.durations_ns[clock] = to_ns(work.cost.seconds_at(clock))
+            work.durations_ns[clock] = to_ns(work.cost.seconds_at(clock) * self._slowness)
         done = partial(self._finish, stream, work, self._agenda.now_ns)
         self._cores.start(work, work.durations_ns[clock], done)
 

@@ -52,6 +52,8 @@ class Host:
         agenda: Agenda,
         fabric: Fabric,
         profiles: Sequence[Profile],
+        *,
+        slowness: float,
     ) -> None:
         self.cohort = cohort
         self.history = History()
@@ -61,21 +63,22 @@ class Host:
         self.has_ended = False
         gpu = cluster.gpu_of(cohort.rank)
         log = self.history.operations.append
-        self.gpu = VirtualGpu(cohort.rank, gpu.sms, agenda, fabric, self._check_wait, log)
+        self.gpu = VirtualGpu(cohort.rank, gpu.sms, agenda, fabric, self._check_wait, log, slowness)
         self._cohort_of = cohort_of
         self._cluster = cluster
         self._agenda = agenda
         self._fabric = fabric
         self._costs = kernel_costs(profiles, gpu, cluster.world_size)
-        self._host_costs = HostCosts(cluster.kind_of(cohort.rank).spec.cpu_speed)
+        self._host_costs = HostCosts(cluster.kind_of(cohort.rank).spec.cpu_speed / slowness)
         self._link_bytes_per_s = cluster.host_link_bytes_per_s(cohort.rank)
-        neighbours = len(cluster.ranks_on(cluster.host_of(cohort.rank)))
+        neighbours = int((cluster.ranks.host == cluster.host_of(cohort.rank)).sum())
         self._memory_bytes_per_s = min(
             _HOST_MEMORY_BYTES_PER_S / neighbours, _RANK_MEMORY_BYTES_PER_S
         )
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
-        self._sends = Sends(cohort, cohort_of, fabric, lambda text: self._remark(ev.Notice(text)))
+        comment = self.history.comments.append
+        self._sends = Sends(cohort, cohort_of, fabric, lambda text: comment(ev.Notice(text)))
         self._peer_pairs = functools.cache(cohort.peer_pairs)
         self._own_markers = itertools.count(-1, -1)
         self._step_markers: list[int] = []
@@ -87,7 +90,7 @@ class Host:
             **dict.fromkeys((ev.Operator, ev.Group, ev.Communicator), self._define),
             **dict.fromkeys(get_args(ev.Command), self._issue),
             **dict.fromkeys(get_args(ev.Sync), self._synchronize),
-            **dict.fromkeys(get_args(ev.Remark), self._remark),
+            **dict.fromkeys((ev.Aside, ev.Refused, ev.Notice), comment),
             ev.CpuWork: self._compute_on_cpu,
             ev.Offer: self._offer,
             ev.Fetch: self._fetch,
@@ -109,9 +112,13 @@ class Host:
 
     def work(self) -> None:
         """Go on until the inbox is empty or something must be waited for."""
-        while self.inbox and not self._wait:
-            event = self.inbox.popleft()
-            self._handlers[type(event)](event)
+        inbox, handlers, note = self.inbox, self._handlers, self.history.note
+        while inbox and not self._wait:
+            event: Any = inbox.popleft()
+            if handle := handlers.get(type(event)):
+                handle(event)
+            else:  # Half of all events tell of memory.
+                note(event, self.clock_ns)
 
     def _spend(self, work: ev.HostWork) -> None:
         self.clock_ns += self._host_costs.time_ns(work)
@@ -121,9 +128,6 @@ class Host:
 
     def _compute_on_cpu(self, work: ev.CpuWork) -> None:
         self.clock_ns += to_ns(work.size_bytes / self._memory_bytes_per_s)
-
-    def _remark(self, remark: ev.Remark | ev.StepEnd) -> None:
-        self.history.note(remark, self.clock_ns)
 
     def _define(self, event: ev.Operator | ev.Group | ev.Communicator) -> None:
         match event:
@@ -183,7 +187,8 @@ class Host:
                 part = Part(own, Call("send_recv", command.size_bytes), pairs[1:])
                 return Communicate((part,), uses_sms=False)
             case ev.StepEnd():
-                self._remark(command)
+                self.history.note(command, self.clock_ns)
+                self.history.comments.append(command)
                 self._step_markers.append(next(self._own_markers))
                 return Signal(self._step_markers[-1], ends_step=True)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpupath.engine import events as ev
 from gpupath.engine.history import History
-from gpupath.timeline import MemoryChange
+from gpupath.timeline import MemoryChanges
 
 # A block with several tags is of the first kind here: DDP broadcasts weights, and sums gradients.
 _TAG_ORDER = ("weights", "optimizer", "gradients", "communication")
@@ -29,7 +29,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class MemoryHistory:
-    changes: list[MemoryChange]  # After a fatal failure to allocate, they end there.
+    changes: MemoryChanges  # After a fatal failure to allocate, they end there.
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     failures: list[ev.OutOfMemory]
@@ -41,21 +41,26 @@ def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistor
     changes: list[tuple[int, _Block | str, int]] = []
     failures = []
     steps = updating = peak_allocated = peak_reserved = changes_at_failure = 0
-    timed = zip(history.remark_times_ns(), history.remarks, strict=True)
-    for index, (time_ns, remark) in enumerate(timed):
-        match remark:
-            case ev.Allocate():
-                is_setting_up = index < (history.setup_remarks or 0)
-                guess = "optimizer" if updating else "other" if is_setting_up else "activations"
-                live[remark.address] = _Block(remark.size_bytes, guess, steps)
-                changes.append((time_ns, live[remark.address], remark.size_bytes))
-            case ev.Free() if block := live.pop(remark.address, None):
+    setup = history.setup_remarks or 0
+    for index, remark in enumerate(history.remarks):
+        # Nearly all are of these three kinds, and `match` is slow.
+        if type(remark) is ev.Allocate:
+            guess = "optimizer" if updating else "other" if index < setup else "activations"
+            made = live[remark.address] = _Block(remark.size_bytes, guess, steps)
+            changes.append((index, made, remark.size_bytes))
+            continue
+        if type(remark) is ev.Free:
+            if block := live.pop(remark.address, None):
                 block.step_freed = steps
-                changes.append((time_ns, block, -block.size_bytes))
-            case ev.Tag() if block := live.get(remark.address):
+                changes.append((index, block, -block.size_bytes))
+            continue
+        if type(remark) is ev.Tag:
+            if (block := live.get(remark.address)) and block.tag != remark.use:
                 block.tag = min(remark.use, block.tag or remark.use, key=_TAG_ORDER.index)
+            continue
+        match remark:
             case ev.Held(holder, total_bytes):
-                changes.append((time_ns, holder, total_bytes - held.get(holder, 0)))
+                changes.append((index, holder, total_bytes - held.get(holder, 0)))
                 held[holder] = total_bytes
             case ev.Reserved():
                 peak_reserved = max(peak_reserved, remark.total_bytes)
@@ -70,11 +75,13 @@ def follow_memory(rank: int, history: History, *, ran_out: bool) -> MemoryHistor
                 changes_at_failure = len(changes)
     if ran_out and failures:
         del changes[changes_at_failure:]
-    rows = [
-        MemoryChange(rank, time_ns, what if isinstance(what, str) else what.kind(steps), change)
-        for time_ns, what, change in changes
-    ]
+    table = MemoryChanges(
+        rank,
+        history.remark_times_ns()[[index for index, _, _ in changes]],
+        [what if isinstance(what, str) else what.kind(steps) for _, what, _ in changes],
+        [change for _, _, change in changes],
+    )
     # A rank that was killed never gave its last count.
     sizes = (change for _, what, change in changes if isinstance(what, _Block))
     peak_allocated = max(peak_allocated, max(itertools.accumulate(sizes, initial=0)))
-    return MemoryHistory(rows, peak_allocated, peak_reserved, failures)
+    return MemoryHistory(table, peak_allocated, peak_reserved, failures)

@@ -9,7 +9,6 @@ from gpupath.cluster import Cluster
 from gpupath.engine import accuracy, cautions
 from gpupath.engine.advice import memory_advice
 from gpupath.engine.costs import Basis
-from gpupath.engine.history import History
 from gpupath.engine.host import Host
 from gpupath.engine.memory import MemoryHistory, follow_memory
 from gpupath.engine.prediction import LiveRank, Prediction, Run
@@ -20,8 +19,8 @@ from gpupath.timeline import Track
 from gpupath.timeline.tables import Timeline
 
 
-def predict(recording: Recording, engine: Engine) -> Run:
-    """`engine` has been given all the events of `recording`."""
+def predict(recording: Recording, engine: Engine, since_ns: int = 0) -> Run:
+    """`engine` has been given all the events of `recording`. Steps from `since_ns` on count."""
     engine.finish()
     cluster = engine.cluster
     histories = {rank: host.history for rank, host in engine.hosts.items()}
@@ -31,18 +30,18 @@ def predict(recording: Recording, engine: Engine) -> Run:
         for rank, history in histories.items()
     }
     timeline = Timeline.from_rows(
-        [_track(cluster, host, histories[rank]) for rank, host in engine.hosts.items()],
+        [track_of(cluster, host) for host in engine.hosts.values()],
         [operation for history in histories.values() for operation in history.operations],
-        [change for memory in memories.values() for change in memory.changes],
+        [memory.changes for memory in memories.values()],
     )
-    step = steps.steady_step(timeline)
+    step = steps.steady_step(timeline, since_ns)
     remarks = cautions.from_ranks(list(histories.values()))
     prediction = _predict(recording, cluster, timeline, step, memories, out_rank, remarks)
     return Run(prediction, timeline, step)
 
 
-def _track(cluster: Cluster, host: Host, history: History) -> Track:
-    gpu = cluster.gpu_of(host.cohort.rank)
+def track_of(cluster: Cluster, host: Host) -> Track:
+    gpu, history = cluster.gpu_of(host.cohort.rank), host.history
     return Track(
         rank=host.cohort.rank,
         ranks=tuple(host.cohort.ranks),

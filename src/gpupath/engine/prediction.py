@@ -22,6 +22,25 @@ class LiveRank:
     headroom_bytes: int
 
 
+@dataclass(frozen=True)
+class Shift:
+    """A part of the step that a change has made longer or shorter."""
+
+    part: str  # A key of `breakdown`, without its unit.
+    recorded_s: float
+    time_s: float
+    why: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """A replay with changes, beside one with none. Without a whole step, it is of the whole run."""
+
+    recorded_s: float
+    slowdown: float
+    moved: tuple[Shift, ...]  # The largest move first.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     """Times are modelled and memory is emulated; none of it is measured.
@@ -40,6 +59,7 @@ class Prediction:
     peak_reserved_bytes: int
     exposed_communication_s: float
     memory: MemoryUse  # Of the rank with the least to spare.
+    change: Change | None = None
     advice: tuple[str, ...]
     breakdown: Breakdown
     weakly_known_share: float  # Of kernel time.

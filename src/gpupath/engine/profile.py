@@ -54,7 +54,7 @@ def load_profiles(paths: Sequence[Path], cluster: Cluster) -> tuple[Profile, ...
     """Raises InputError unless each is for hardware that the job runs on."""
     profiles = tuple(map(_load, paths))
     for path, profile in zip(paths, profiles, strict=True):
-        _check_hardware(path, profile, cluster)
+        check_hardware(path, profile, cluster)
     return profiles
 
 
@@ -83,7 +83,7 @@ def _load(path: Path) -> Profile:
         raise InputError(f"the profile {path} is damaged ({error}); calibrate again") from error
 
 
-def _check_hardware(path: Path, profile: Profile, cluster: Cluster) -> None:
+def check_hardware(path: object, profile: Profile, cluster: Cluster) -> None:
     gpus = dict.fromkeys(kind.gpu.name for kind in cluster.used_kinds)
     if profile.gpu not in gpus:
         raise InputError(

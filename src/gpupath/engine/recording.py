@@ -17,6 +17,7 @@ from gpupath.units import GIB, format_bytes
 FORMAT = "gpupath recording"
 VERSION = 2  # Version 1 has fewer kinds of event, and reads as it is.
 MAX_UNPACKED_BYTES = GIB
+FILE_START = f'{{"format":"{FORMAT}"'.encode()  # Once unpacked.
 
 Status = Literal["ok", "out_of_memory", "failed"]
 
@@ -45,6 +46,16 @@ class Outcome(msgspec.Struct, frozen=True):
     notes: tuple[str, ...] = ()  # What the launcher wants the user to know.
 
 
+class Summary(msgspec.Struct, frozen=True):
+    """The first rank's step, as one model timed it. It only saves timing the events again."""
+
+    model: str
+    parts_s: dict[str, float]
+    kernels_s: dict[str, float]  # By category.
+    collectives_s: dict[str, float]  # By operation, hidden or not.
+    limits: dict[str, str]  # By operation: what sets the pace of its costliest call.
+
+
 class _Header(msgspec.Struct, frozen=True, kw_only=True):
     format: str
     version: int
@@ -57,6 +68,7 @@ class Recording(_Header, frozen=True, kw_only=True):
     torch_version: str
     setting: Setting
     outcome: Outcome
+    summary: Summary | None = None
     programs: Annotated[list[Program], msgspec.Meta(min_length=1)]
 
 

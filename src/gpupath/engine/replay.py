@@ -1,6 +1,7 @@
 """Times a recording again."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,13 +28,24 @@ def replay_recording(recording: Recording) -> Run:
     return predict(recording, engine)
 
 
-def replay_file(path: Path, profile_paths: Sequence[Path] = ()) -> Run:
+def with_profiles(recording: Recording, paths: Sequence[Path]) -> Recording:
     """Profiles, if any are given, replace those that the run was recorded with."""
-    recording = load_recording(path)
-    if profile_paths:
-        profiles = load_profiles(profile_paths, recording.setting.build_cluster())
-        recording = replace(recording, setting=replace(recording.setting, profiles=profiles))
+    if not paths:
+        return recording
+    profiles = load_profiles(paths, recording.setting.build_cluster())
+    return replace(recording, setting=replace(recording.setting, profiles=profiles))
+
+
+@contextlib.contextmanager
+def naming_damage(*paths: Path) -> Iterator[None]:
     try:
-        return replay_recording(recording)
+        yield
     except (LookupError, RanksNeededError) as error:  # An event names something that is not.
-        raise InputError(f"the recording {path} is damaged; record it again") from error
+        names = " or ".join(map(str, paths))
+        raise InputError(f"the recording {names} is damaged; record it again") from error
+
+
+def replay_file(path: Path) -> Run:
+    recording = load_recording(path)
+    with naming_damage(path):
+        return replay_recording(recording)

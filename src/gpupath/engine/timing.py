@@ -5,20 +5,24 @@ issue work, so nothing is ever rolled back, and the answer does not depend on wh
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpupath.cluster import Cluster
 from gpupath.collectives import NcclSettings
 from gpupath.engine.clock import Agenda
-from gpupath.engine.cohorts import form_cohorts
-from gpupath.engine.fabric import Fabric, Meeting
+from gpupath.engine.cohorts import cohorts_of, form_cohorts
+from gpupath.engine.fabric import Fabric, Meeting, Network, OwnNetwork
 from gpupath.engine.host import Host
 from gpupath.engine.profile import Profile, collectives_on
 from gpupath.units import format_bytes, format_ranks
 
 
 class Engine:
-    """Put events in the inboxes of `hosts`, then call `advance`."""
+    """Put events in the inboxes of `hosts`, then call `advance`.
+
+    `twins` names the live rank that each rank follows, and `slowness` how many times longer some
+    live ranks take over their own work.
+    """
 
     def __init__(
         self,
@@ -26,14 +30,23 @@ class Engine:
         settings: NcclSettings,
         live_ranks: Sequence[int],
         profiles: Sequence[Profile] = (),
+        *,
+        network: Network | None = None,
+        twins: Sequence[int] = (),
+        slowness: Mapping[int, float] | None = None,
     ) -> None:
         self.cluster = cluster
         self.collectives = collectives_on(profiles, cluster, settings)
-        self._agenda = Agenda()
-        self._fabric = Fabric(self._agenda, self.collectives, tuple(live_ranks))
-        self.cohort_of = cohort_of = form_cohorts(cluster, live_ranks)
+        network = network or OwnNetwork(self.collectives)
+        self._agenda = network.agenda
+        self._fabric = Fabric(network, tuple(live_ranks))
+        self.cohort_of = cohorts_of(twins) if twins else form_cohorts(cluster, live_ranks)
         self.hosts = {
-            rank: Host(cohort_of[rank], cohort_of, cluster, self._agenda, self._fabric, profiles)
+            rank: Host(
+                *(self.cohort_of[rank], self.cohort_of, cluster),
+                *(self._agenda, self._fabric, profiles),
+                slowness=(slowness or {}).get(rank, 1),
+            )
             for rank in sorted(live_ranks)
         }
 
@@ -45,20 +58,24 @@ class Engine:
 
     def advance(self) -> None:
         """Go as far as the events so far allow."""
-        hosts = list(self.hosts.values())
-        while True:
-            horizon_ns = math.inf
-            for host in hosts:
-                if not host.is_waiting:
-                    host.work()
-                if not (host.is_waiting or host.has_ended):
-                    horizon_ns = min(horizon_ns, host.clock_ns)
-            if not self._agenda.run_before(horizon_ns):
-                return
+        advance(self._agenda, list(self.hosts.values()))
 
     def stuck_transfers(self) -> list[str]:
         """A line for each transfer that some ranks have reached and that has not run."""
         return [_describe(meeting) for meeting in self._fabric.unfinished() if not meeting.is_busy]
+
+
+def advance(agenda: Agenda, hosts: Sequence[Host]) -> None:
+    """The hosts may be those of several jobs."""
+    while True:
+        horizon_ns = math.inf
+        for host in hosts:
+            if not host.is_waiting:
+                host.work()
+            if not (host.is_waiting or host.has_ended):
+                horizon_ns = min(horizon_ns, host.clock_ns)
+        if not agenda.run_before(horizon_ns):
+            return
 
 
 def _describe(meeting: Meeting) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from gpupath.cluster import Cluster
 from gpupath.cluster.arrays import Floats, Ints, starts, sum_by, unroll
 from gpupath.cluster.cabled import Cabled
+from gpupath.cluster.fabric import Clos
 from gpupath.cluster.links import LinkKind, Links
 from gpupath.errors import InputError
 from gpupath.network.flows import Paths
@@ -133,24 +134,38 @@ class Router:
                 "relays between rails (PXN); keep the group on one rail, leave PXN on, "
                 'or use kind = "rail-optimised"'
             )
-        choice = (choice[row] + lane) % fabric.choices
+        hops = self.between_leaves(src_leaf, dst_leaf, choice[row] + lane, many=many)
+        return Hops(row[hops.row], hops.link, hops.weight / self._lanes)
+
+    def between_leaves(self, src: Ints, dst: Ints, choice: Ints, *, many: bool = False) -> Hops:
+        """As `across`, for leaves that the fabric joins."""
+        fabric = self.cluster.fabric
         if isinstance(fabric, Cabled):
-            which, link, share = fabric.shares(src_leaf, dst_leaf, None if many else choice)
+            row, link, share = fabric.shares(src, dst, None if many else choice % fabric.choices)
         else:
-            which, link = fabric.hops(src_leaf, dst_leaf, choice)
+            row, link = fabric.hops(src, dst, choice)
             share = np.ones(len(link))
-        return Hops(row[which], link + self.links.first(LinkKind.FABRIC), share / self._lanes)
+        return Hops(row, link + self.links.first(LinkKind.FABRIC), share)
+
+    def hash_of(self, src: Ints, dst: Ints, connection: Ints) -> Ints:
+        """Switches see the GPUs' addresses, and not their ranks in a job."""
+        return ecmp_hash(self._gpu[src], self._gpu[dst], connection ^ self.cluster.ecmp_seed << 12)
 
     def spread(self, hops: Hops) -> Hops:
         """Share hops in the fabric evenly among the equal-cost paths, as very many flows do."""
-        if isinstance(self.cluster.fabric, Cabled):
-            return hops  # Its paths differ from pair to pair, so `across` has spread them.
-        choices, first = self.cluster.fabric.choices, self.links.first(LinkKind.FABRIC)
+        fabric = self.cluster.fabric
+        if not isinstance(fabric, Clos):
+            return hops  # It has one path, or `across` has spread each pair over its own.
+        choices, first = fabric.choices, self.links.first(LinkKind.FABRIC)
         taken = (hops.link - first) // 2 % choices
         pooled = Hops(hops.row, hops.link - 2 * taken, hops.weight).merged()
         entry, choice = unroll(np.full(len(pooled.row), choices))
+        link = pooled.link[entry] + 2 * choice
+        is_up = ~np.isin(link - first, fabric.down).reshape(-1, choices)
+        taken = np.flatnonzero(is_up | ~is_up.any(axis=1, keepdims=True))
+        entry = entry[taken]
         return Hops(
-            pooled.row[entry], pooled.link[entry] + 2 * choice, pooled.weight[entry] / choices
+            pooled.row[entry], link[taken], pooled.weight[entry] / np.bincount(entry)[entry]
         )
 
     def paths(self, src: Ints, dst: Ints) -> Paths:

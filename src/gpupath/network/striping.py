@@ -8,6 +8,10 @@ import numpy as np
 from gpupath.cluster.arrays import Floats, Ints
 from gpupath.network import _flow
 
+# As native/transport has them.
+NOTICE_S = 0.1  # Until a path counts as silent.
+OWNED_FOR_S = 0.05  # After its owner's last use, until a NIC is lent.
+
 
 class Use(enum.IntEnum):
     OWN = 0

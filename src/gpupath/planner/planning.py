@@ -13,7 +13,7 @@ from gpupath.planner.plan import Algorithm, Pace, Plan
 from gpupath.planner.rhythm import Rhythm, Window
 from gpupath.planner.site import Site
 
-_PAYLOAD = 0.93  # Of a link's rate, after headers and acknowledgements.
+PAYLOAD = 0.93  # Of a link's rate, after headers and acknowledgements.
 _LEAST_SHARE = 0.03  # Of its rate alone, which a job keeps whatever higher ones do.
 _CLEAR_GAIN = 1.05
 _FULL_DUTY = 1.1  # Equals whose duties add up to less mostly miss each other.
@@ -49,7 +49,7 @@ class Planned:
 
 
 def plan_jobs(site: Site, jobs: Sequence[Job], health: Health) -> list[Planned]:
-    full = site.links.bytes_per_s * _PAYLOAD
+    full = site.links.bytes_per_s * PAYLOAD
     left = full.copy()
     left[list(health.foreign_bytes_per_s)] -= list(health.foreign_bytes_per_s.values())
     left = np.maximum(left, _LEAST_SHARE * full)

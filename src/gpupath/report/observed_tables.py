@@ -126,13 +126,8 @@ def render_trace(explained: Explained) -> bytes:
                     "ts": (start_ns - first_ns) / _NS_PER_US,
                     "dur": max(last_ns, 0) / _NS_PER_US,
                 }
-                events.append(
-                    {
-                        "ph": "X",
-                        "name": call.op,
-                        "args": {"size_bytes": call.size_bytes},
-                        **times,
-                        **ids,
-                    }
-                )
+                args = {"size_bytes": call.size_bytes}
+                if 0 <= call.peer < len(group.ranks):
+                    args["root_or_peer_rank"] = group.ranks[call.peer]
+                events.append({"ph": "X", "name": call.op, "args": args, **times, **ids})
     return msgspec.json.encode({"displayTimeUnit": "ms", "traceEvents": events})

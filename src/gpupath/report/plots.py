@@ -1,5 +1,6 @@
 """The page's plots, as Plotly's own JSON."""
 
+import html
 from typing import Any
 
 import polars as pl
@@ -39,6 +40,11 @@ COLOURS = {
 MAX_BARS = 12_000
 _MEMORY_POINTS = 1500
 _NS_PER_MS = 1e6
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in any label."""
+    return html.escape(text, quote=False)
 
 
 def layout_of(height: int, x_title: str, **more: Any) -> dict[str, Any]:

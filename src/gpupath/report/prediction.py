@@ -20,6 +20,9 @@ def print_prediction(prediction: Prediction, console: Console) -> None:
     console.print(headline, soft_wrap=True)
     if prediction.status == "ok":
         _print_speed(prediction, console)
+        if prediction.change and not prediction.change.moved:
+            console.print(wording.change_title(prediction))
+        print_points(wording.change_title(prediction), wording.change_points(prediction), console)
         _print_shares(wording.time_title(prediction), wording.time_shares(prediction), console)
     if prediction.status != "failed":
         _print_shares(wording.memory_title(prediction), wording.memory_shares(prediction), console)

@@ -33,6 +33,10 @@ class ProgressLine:
         _write(sys.stderr.buffer if is_error else self._script_stdout, data)
         self._is_mid_line = not data.endswith(b"\n")
 
+    def announce(self, text: str) -> None:
+        """A line that stays."""
+        self.output(f"gpupath: {printable(text)}\n".encode(errors="replace"), is_error=True)
+
     def progress(self, text: str) -> None:
         now = time.monotonic()
         if now < self._due_at or self._is_mid_line:

@@ -20,6 +20,7 @@ class Listing:
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     text_columns: int  # The rest hold numbers.
+    ends_in_bars: bool = False
 
 
 def printable(text: str) -> str:
@@ -39,6 +40,8 @@ def print_listing(listing: Listing, console: Console) -> None:
     for index, name in enumerate(listing.header):
         justify_left = index < listing.text_columns
         table.add_column(name, justify="left" if justify_left else "right", no_wrap=True)
+    if listing.ends_in_bars:
+        table.columns[-1].justify, table.columns[-1].style = "left", "cyan"
     for row in listing.rows:
         table.add_row(*map(printable, row))
     print_section(listing.title, table, console)

@@ -8,6 +8,14 @@ from gpupath.units import format_bytes, format_names, format_seconds
 
 _NOTABLE_SHARE = 0.002  # Of the GPU's memory.
 
+# Each one's label, and its field in a breakdown.
+TIME_PARTS = {
+    "compute": ("compute", "compute_s"),
+    "communication": ("exposed communication", "exposed_communication_s"),
+    "host_copy": ("copies to and from the host", "host_copy_s"),
+    "host": ("host-bound", "host_bound_s"),
+    "idle": ("idle", "idle_s"),
+}
 MEMORY_LABELS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -48,6 +56,24 @@ def verdict(prediction: Prediction) -> tuple[str, str]:
     return "Does not fit", f"rank {memory.rank} asked for {wanted} with {used} in use{short}"
 
 
+def change_title(prediction: Prediction) -> str:
+    if not (change := prediction.change):
+        return ""
+    recorded = format_seconds(change.recorded_s)
+    if not change.moved:
+        return f"As recorded ({recorded}): nothing that changed is a limit"
+    return f"{change.slowdown:.2f} times as long as recorded ({recorded})"
+
+
+def change_points(prediction: Prediction) -> list[str]:
+    labels = {field: label for label, field in TIME_PARTS.values()}
+    return [
+        f"{labels[f'{shift.part}_s'].capitalize()}: {format_seconds(shift.recorded_s)} to "
+        f"{format_seconds(shift.time_s)}. {shift.why}"
+        for shift in (prediction.change.moved if prediction.change else ())
+    ]
+
+
 def time_title(prediction: Prediction) -> str:
     return f"Where {'the run' if prediction.step_time_s is None else 'a step'} goes"
 
@@ -58,14 +84,8 @@ def memory_title(prediction: Prediction) -> str:
 
 
 def time_shares(prediction: Prediction) -> list[Share]:
-    breakdown = prediction.breakdown
-    parts = [
-        ("compute", "compute", breakdown.compute_s),
-        ("communication", "exposed communication", breakdown.exposed_communication_s),
-        ("host_copy", "copies to and from the host", breakdown.host_copy_s),
-        ("host", "host-bound", breakdown.host_bound_s),
-        ("idle", "idle", breakdown.idle_s),
-    ]
+    times_s = vars(prediction.breakdown)
+    parts = [(key, label, times_s[field]) for key, (label, field) in TIME_PARTS.items()]
     total_s = sum(seconds for *_, seconds in parts) or 1
     return [Share(key, label, format_seconds(s), s / total_s) for key, label, s in parts]
 
@@ -112,7 +132,7 @@ def listings(prediction: Prediction) -> list[Listing]:
         text_columns=2,
     )
     ranks = Listing(
-        "Live ranks; in a pipeline, idle time is the bubble",
+        "Timed ranks; in a pipeline, idle time is the bubble",
         ("rank", "stands for", "compute", "exposed", "idle", "reserved", "to spare"),
         [
             (

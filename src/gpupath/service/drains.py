@@ -8,10 +8,9 @@ from gpupath.service.store import Store
 
 
 def set_drained(state: Path | None, name: str, *, is_drained: bool) -> str:
-    """Both directions, whose names it returns. A colon may stand for the arrow."""
+    """Both directions, whose names it returns."""
     store = Store(state)
     links = Links(cluster_from_spec(store.cluster(), gpus=None))
-    link = links.find(name.strip() if "->" in name else name.strip().replace(":", "->"))
-    names = [links.name(link), links.name(link ^ 1)]
+    names = list(map(links.name, links.find_cable(name)))
     store.set_drained(names, is_drained)
     return " and ".join(names)

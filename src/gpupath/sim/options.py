@@ -14,6 +14,8 @@ class Options:
     gpus: int | None = None
     gpu: str | None = None
     power_limit_w: float | None = None
+    nic_gbps: float | None = None
+    oversubscription: float | None = None
     steps: int | None = None
     loader_time_s: float = 0
     python: str | None = None

@@ -116,12 +116,15 @@ def run_script(words: Sequence[str], options: Options, listener: Listener) -> "R
         outcome=msgspec.structs.replace(outcome, notes=tuple(notes)),
         programs=[Program(rank, conversation.speakers[rank].events) for rank in live_ranks],
     )
-    if options.record:
-        save_recording(recording, options.record)
     listener.progress("writing the report")
     from gpupath.engine.predict import predict
+    from gpupath.engine.summary import on_sound_links, summarise
 
-    return predict(recording, engine)
+    run = predict(recording, engine)
+    if options.record:
+        summary = summarise(run, on_sound_links(cluster))
+        save_recording(msgspec.structs.replace(recording, summary=summary), options.record)
+    return run
 
 
 def _load_cluster(command: Command, options: Options) -> Cluster:
@@ -132,6 +135,8 @@ def _load_cluster(command: Command, options: Options) -> Cluster:
             gpu=options.gpu,
             gpus_per_node=command.gpus_per_node,
             power_limit_w=options.power_limit_w,
+            nic_gbps=options.nic_gbps,
+            oversubscription=options.oversubscription,
         )
 
     if options.gpus is not None or not (command.nodes or command.gpus_per_node):

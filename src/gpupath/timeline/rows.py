@@ -1,9 +1,11 @@
 """The rows of a timeline. Times are nanoseconds on the run's clock."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from gpupath.cluster.arrays import Ints
 from gpupath.collectives import Transfer
 
 HOST_STREAM = -1
@@ -54,8 +56,10 @@ class Operation(NamedTuple):
     transfer: Transfer | None = None
 
 
-class MemoryChange(NamedTuple):
+class MemoryChanges(NamedTuple):
+    """One track's, as columns."""
+
     track: int
-    time_ns: int
-    kind: str
-    change_bytes: int
+    time_ns: Ints
+    kind: Sequence[str]
+    change_bytes: Sequence[int]

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import polars as pl
 
 from gpupath.collectives import Transfer
-from gpupath.timeline.rows import MemoryChange, Operation, Track
+from gpupath.timeline.rows import MemoryChanges, Operation, Track
 
 _OPERATION_COLUMNS = dict.fromkeys(Operation._fields, pl.Int64()) | {
     **dict.fromkeys(("activity", "name", "category", "basis"), pl.String()),
     "flops": pl.Float64(),
 }
-_MEMORY_COLUMNS = dict.fromkeys(MemoryChange._fields, pl.Int64()) | {"kind": pl.String()}
+_MEMORY_COLUMNS = dict.fromkeys(MemoryChanges._fields, pl.Int64()) | {"kind": pl.String()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Timeline:
         cls,
         tracks: Sequence[Track],
         operations: Sequence[Operation],
-        memory: Sequence[MemoryChange],
+        memory: Sequence[MemoryChanges],
     ) -> "Timeline":
         transfers: dict[Transfer, int] = {}
         rows = [
@@ -39,6 +39,11 @@ class Timeline:
             pl.DataFrame(rows, _OPERATION_COLUMNS, orient="row").sort(
                 "track", "start_ns", "stream", maintain_order=True
             ),
-            pl.DataFrame([tuple(row) for row in memory], _MEMORY_COLUMNS, orient="row"),
+            pl.concat([pl.DataFrame(schema=_MEMORY_COLUMNS), *map(_memory_table, memory)]),
             tuple(transfers),
         )
+
+
+def _memory_table(changes: MemoryChanges) -> pl.DataFrame:
+    tracks = [changes.track] * len(changes.kind)
+    return pl.DataFrame(changes._asdict() | {"track": tracks}, _MEMORY_COLUMNS)

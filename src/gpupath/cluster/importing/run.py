@@ -12,10 +12,10 @@ from gpupath.cluster.importing.result import ImportedCluster, Source
 from gpupath.cluster.importing.sources import printable, read_inputs
 from gpupath.cluster.importing.writer import Writer
 from gpupath.cluster.load import cluster_from_spec
-from gpupath.cluster.reader import MAX_FILE_BYTES
 from gpupath.cluster.summary import summarise
 from gpupath.errors import InputError
 from gpupath.files import check_writable, write_atomically
+from gpupath.toml_files import MAX_FILE_BYTES
 from gpupath.units import format_bytes, format_names
 
 

@@ -1,0 +1,63 @@
+"""Sums up a run's step, so that a changed replay can say what moved without timing it twice."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from gpupath.analysis import steps
+from gpupath.cluster import Cluster
+from gpupath.cluster.links import Links
+from gpupath.collectives import Transfer
+from gpupath.collectives.load import full_links
+from gpupath.engine.prediction import Run
+from gpupath.engine.recording import Summary
+from gpupath.timeline import Activity
+from gpupath.units import NS_PER_S, format_bit_rate
+
+_MODEL_PACKAGES = ("analysis", "cluster", "collectives", "engine", "network")
+
+
+@functools.cache
+def model_digest() -> str:
+    """Of all that times a recording. A summary with another is out of date."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted(path for name in _MODEL_PACKAGES for path in (root / name).rglob("*.*")):
+        if path.suffix in (".py", ".toml"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def summarise(run: Run, limit_of: Callable[[Transfer], str]) -> Summary:
+    operations = steps.operations_of(run.timeline, run.timeline.tracks[0], run.step)
+    timed = operations.with_columns(ns=pl.col("end_ns") - pl.col("start_ns"))
+    kernels = timed.filter(pl.col("activity") == Activity.COMPUTE).group_by("category")
+    transfers = timed.drop_nulls("transfer").group_by("name", "transfer").agg(pl.sum("ns"))
+    costliest = dict(transfers.sort("ns", "transfer").select("name", "transfer").rows())
+    return Summary(
+        model_digest(),
+        {name.removesuffix("_s"): s for name, s in vars(run.prediction.breakdown).items()},
+        {kind: ns / NS_PER_S for kind, ns in sorted(kernels.agg(pl.sum("ns")).rows())},
+        run.prediction.collective_time_s,
+        {op: limit_of(run.timeline.transfers[costliest[op]]) for op in sorted(costliest)},
+    )
+
+
+def on_sound_links(cluster: Cluster) -> Callable[[Transfer], str]:
+    links = Links(cluster)
+
+    def limit_of(transfer: Transfer) -> str:
+        full = full_links([transfer.load], links.bytes_per_s)[0].tolist() if transfer.load else []
+        return name_limit(links, full, lambda link: format_bit_rate(links.bytes_per_s[link]))
+
+    return limit_of
+
+
+def name_limit(links: Links, full: Sequence[int], condition: Callable[[int], str]) -> str:
+    if not full:
+        return "NCCL's channels"
+    others = len({link // 2 for link in full}) - 1
+    more = f" and {others:,} like it" if others else ""
+    return f"{links.name(full[0])} ({condition(full[0])}){more}"

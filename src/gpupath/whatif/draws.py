@@ -1,0 +1,174 @@
+"""Runs of tenants side by side, each with one hash and one set of phases, and their sum."""
+
+import functools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpupath.cluster import Cluster
+from gpupath.cluster.links import LinkKind, Links
+from gpupath.collectives import Collectives
+from gpupath.collectives.layout import Groups
+from gpupath.engine.clock import to_ns
+from gpupath.engine.fabric import Call
+from gpupath.engine.timing import advance
+from gpupath.errors import InputError
+from gpupath.units import NS_PER_S
+from gpupath.whatif.changes import Policy
+from gpupath.whatif.faults import Fault, LinkStates
+from gpupath.whatif.managing import Client, connect
+from gpupath.whatif.moving import Moved
+from gpupath.whatif.network import Port, SharedNetwork, Wait
+from gpupath.whatif.players import Step, StepPlayer, TrafficPlayer
+from gpupath.whatif.sharing import BlamedLink
+from gpupath.whatif.traffic import Traffic
+
+_EVENTS_A_TURN = 20  # A transfer of a traffic file is as much work as this many.
+_LISTED_LINKS = 64  # For each job.
+_NOTABLE_LOSS = 0.005  # Of a step.
+_NOTABLE_HOLD = 0.1  # By a link between switches. A NIC that sets the pace is as it should be.
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    work: Moved | Traffic
+    client: Client
+    steps: dict[int, Step]
+    alone_s: float = 0
+
+    @property
+    def cycle_s(self) -> float:
+        return max(self.alone_s, self.work.period_s if isinstance(self.work, Traffic) else 0)
+
+    @property
+    def least_rounds(self) -> int:
+        """Those of a traffic file are cheap, and as few as one call long."""
+        return 8 if isinstance(self.work, Traffic) and not self.work.is_observed else 2
+
+    @property
+    def events(self) -> int:
+        if isinstance(self.work, Traffic):
+            return _EVENTS_A_TURN * sum(len(stream.turns) for stream in self.work.streams)
+        return sum(len(step.events) for step in self.steps.values())
+
+
+class Draw:
+    """Runs jobs until each has made enough rounds with all the others running."""
+
+    def __init__(
+        self,
+        site: Cluster,
+        jobs: Sequence[Job],
+        phases: Sequence[float],
+        faults: Sequence[Fault] = (),
+        policy: Policy = Policy(),  # noqa: B008 (It is frozen.)
+        least_rounds: int = 0,
+    ) -> None:
+        self._jobs, self._least_rounds = jobs, least_rounds
+        starts_ns = [to_ns(phase * job.cycle_s) for job, phase in zip(jobs, phases, strict=True)]
+        origin_ns = max(starts_ns)
+        states = LinkStates(Links(site), faults, origin_ns)
+        self._since_ns, self._until_ns = max(origin_ns, states.last_start_ns), -1
+        self.network = SharedNetwork(states, self._since_ns)
+        self.ports = connect(self.network, site, [job.client for job in jobs], policy)
+        self._players = list(
+            map(functools.partial(self._player, site), jobs, self.ports, starts_ns)
+        )
+        hosts = [host for player in self._players for host in player.hosts]
+        while True:
+            advance(self.network.agenda, hosts)
+            if not sum(player.refill() for player in self._players):
+                break
+        self._stop()
+
+    def _player(
+        self, site: Cluster, job: Job, port: Port, start_ns: int
+    ) -> StepPlayer | TrafficPlayer:
+        if isinstance(job.work, Moved):
+            return StepPlayer(job.work, job.steps, port, start_ns, self._goes_on)
+        alone = Collectives(site.seated(job.client.seats), job.client.settings)
+
+        @functools.cache
+        def alone_s(call: Call, groups: Groups) -> float:
+            transfer = call.on(alone, groups)
+            return transfer.latency_s + transfer.drain_s
+
+        return TrafficPlayer(job.work, port, alone_s, start_ns, self._goes_on)
+
+    def _goes_on(self) -> bool:
+        def has_enough(job: Job, port: Port, player: StepPlayer | TrafficPlayer) -> bool:
+            least, rounds = max(job.least_rounds, self._least_rounds), player.rounds
+            return bool(port.hang) or (len(rounds) >= least and rounds[-least][0] >= self._since_ns)
+
+        if all(map(has_enough, self._jobs, self.ports, self._players)):
+            self._stop()
+        return self._until_ns < 0
+
+    def _stop(self) -> None:
+        if self._until_ns < 0:
+            self._until_ns = self.network.agenda.now_ns
+            self.network.stop_counting()
+
+    def step_time_s(self, index: int) -> float | None:
+        """None if the job hangs."""
+        if self.ports[index].hang:
+            return None
+        rounds = self._players[index].rounds
+        times_ns = [b - a for a, b in rounds if a >= self._since_ns and b <= self._until_ns]
+        if not times_ns:
+            raise InputError(
+                f"the last step of {self._jobs[index].name} cannot follow itself, as its ranks "
+                "wait for each other across steps; describe it in a traffic file"
+            )
+        return statistics.fmean(times_ns) / NS_PER_S
+
+    def steps(self, index: int) -> float:
+        """How many the job made while waits were counted."""
+        period_s = getattr(self._jobs[index].work, "period_s", 0)
+        cycle_s = max(self.step_time_s(index) or 0, period_s)
+        return (self._until_ns - self._since_ns) / NS_PER_S / cycle_s if cycle_s else 0
+
+
+class Totals:
+    """What all the draws under one policy came to."""
+
+    def __init__(self, jobs: Sequence[Job], draws: Iterator[Draw]) -> None:
+        self.times_s: dict[Job, list[float]] = defaultdict(list)
+        self.errors: dict[Job, str] = {}
+        self._steps: dict[Job, float] = defaultdict(float)
+        self._waits: dict[Job, dict[int, Wait]] = {job: defaultdict(Wait) for job in jobs}
+        self._rivals: dict[tuple[Job, int], set[str]] = defaultdict(set)
+        for draw in draws:
+            self._add(draw, dict(zip(draw.ports, jobs, strict=True)))
+
+    def _add(self, draw: Draw, jobs: Mapping[Port, Job]) -> None:
+        waits = draw.network.waits()
+        for index, (port, job) in enumerate(jobs.items()):
+            if port.hang:
+                self.errors[job] = f"its {port.hang.op} has no way around {port.hang.link}"
+            self.times_s[job].append(draw.step_time_s(index) or 0)
+            self._steps[job] += draw.steps(index)
+            for link, wait in waits[port].items():
+                self._waits[job][link].held_s += wait.held_s
+                self._waits[job][link].lost_s += wait.lost_s
+                self._rivals[job, link].update(jobs[rival].name for rival in wait.rivals)
+
+    def mean_s(self, job: Job) -> float | None:
+        has_none = job in self.errors or job not in self.times_s
+        return None if has_none else statistics.fmean(self.times_s[job])
+
+    def blamed(self, states: LinkStates) -> Iterator[BlamedLink]:
+        for job, waits in self._waits.items():
+            if not (step_s := self.mean_s(job)):
+                continue
+            found, steps = [], self._steps[job]
+            for link, wait in sorted(waits.items()):
+                held_s, lost_s = round(wait.held_s / steps, 9), round(wait.lost_s / steps, 9)
+                is_fabric = states.links.kind[link] == LinkKind.FABRIC
+                if lost_s > _NOTABLE_LOSS * step_s or held_s * is_fabric > _NOTABLE_HOLD * step_s:
+                    names = states.links.name(link), states.condition(link), job.name
+                    rivals = tuple(sorted(self._rivals[job, link]))
+                    found.append(BlamedLink(*names, held_s, lost_s, rivals))
+            yield from sorted(found, key=lambda x: (-x.lost_s, -x.held_s))[:_LISTED_LINKS]

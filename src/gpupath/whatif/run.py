@@ -1,0 +1,79 @@
+"""`replay`: from paths and changes to a result."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpupath.engine.prediction import Run
+from gpupath.engine.recording import Recording
+from gpupath.engine.replay import naming_damage, replay_recording, with_profiles
+from gpupath.errors import InputError
+from gpupath.whatif.changes import Changes
+from gpupath.whatif.moving import sim_line
+from gpupath.whatif.sources import open_jobs
+
+if TYPE_CHECKING:
+    from gpupath.whatif.reasons import Seen
+    from gpupath.whatif.sharing import Sharing
+
+
+class Replayer:
+    """Reads its jobs once, and answers any number of questions about them."""
+
+    def __init__(
+        self, paths: Sequence[Path], progress: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._paths, self._progress = paths, progress
+        self._jobs = open_jobs(paths, progress)
+        self.names = list(self._jobs)
+        first, *others = self._jobs.values()
+        self._lone = first if isinstance(first, Recording) and not others else None
+
+    @property
+    def is_one_recording(self) -> bool:
+        return self._lone is not None
+
+    def alone(self, changes: Changes) -> Run:
+        if not self._lone:
+            raise InputError(f"{self._paths[0]} is not a gpupath recording; replay it as a tenant")
+        self._check(changes)
+        if changes.draws is not None or changes.priorities:
+            raise InputError("--draws and --priority are for tenants; give more jobs, or drop them")
+        with naming_damage(*self._paths):
+            if not changes.changes_the_run:
+                return replay_recording(with_profiles(self._lone, changes.profiles))
+            from gpupath.whatif.changed import replay_changed
+
+            return replay_changed(self.names[0], self._lone, changes, lambda: self._as_recorded)
+
+    def together(self, changes: Changes) -> "Sharing":
+        from gpupath.whatif.together import replay_together
+
+        self._check(changes)
+        with naming_damage(*self._paths):
+            return replay_together(self._jobs, changes, self._progress)
+
+    @functools.cached_property
+    def _as_recorded(self) -> "Seen":
+        from gpupath.whatif.changed import as_recorded
+
+        assert self._lone
+        return as_recorded(self._lone)
+
+    def _check(self, changes: Changes) -> None:
+        for flag, named in (("--hosts", changes.hosts), ("--priority", changes.priorities)):
+            for name in named:
+                if name not in self._jobs and (name or len(self._jobs) > 1 or flag != "--hosts"):
+                    raise InputError(
+                        f"{flag} must name its job, as in {self.names[0]}=...; the jobs are "
+                        f"{', '.join(self.names)}"
+                    )
+        for name, job in self._jobs.items() if changes.gpus is not None else ():
+            if not isinstance(job, Recording):
+                raise InputError(f"--gpus: {name} is known only by its traffic; drop that flag")
+            if job.setting.gpus != changes.gpus:
+                raise InputError(
+                    f"{name} was recorded on {job.setting.gpus:,} GPUs, and on {changes.gpus:,} "
+                    f"the script would do other work; run: {sim_line(job, changes)}"
+                )
