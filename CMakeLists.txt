@@ -10,7 +10,7 @@ add_compile_options(-Wall -Wextra)
 option(GPUPATH_TESTS "Build the native tests, under sanitizers, instead of the package" OFF)
 if(GPUPATH_TESTS)
   enable_testing()
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -7,9 +7,11 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CPP := $(filter %.cpp %.h,$(NATIVE))
 SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build frameworks demo test test-full lint native-test verbs-test lab bench gpu-test
+.PHONY: build frameworks demo test test-full lint native-test thread-test verbs-test lab bench gpu-test
 
+# As pip does for an installed package. Where Python writes no bytecode, each command would compile it.
 build: $(VENV)/.built
+	@$(BIN)/python -m compileall -q src
 
 frameworks: build/frameworks/.ready
 
@@ -25,7 +27,7 @@ lab: build
 test: lint native-test
 	pytest -n 2 --dist loadfile
 
-test-full: test verbs-test frameworks
+test-full: test thread-test verbs-test frameworks
 	pytest -m full
 	for name in accuracy collective_model collectives faults flow_engine multi_nic \
 		record_cost replay sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
@@ -49,7 +51,11 @@ lint: build/native/build.ninja build
 
 native-test: build/native/build.ninja
 	cmake --build build/native
-	ctest --test-dir build/native --output-on-failure -j2
+	ctest --test-dir build/native --output-on-failure -j2 -E _threads
+
+thread-test: build/native/build.ninja
+	cmake --build build/native --target profiler_threads_test transport_threads_test
+	ctest --test-dir build/native --output-on-failure -j2 -R _threads
 
 verbs-test: build/native/build.ninja
 	scripts/install_test_tools.sh --verbs

@@ -5,6 +5,7 @@ set_target_properties(flow PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILIT
 if(GPUPATH_TESTS)
   find_package(doctest REQUIRED)
   add_executable(flow_test flow_test.cpp)
+  target_compile_options(flow_test PRIVATE -O0)
   target_link_libraries(flow_test PRIVATE flow doctest::doctest)
   add_test(NAME flow COMMAND flow_test)
 else()

@@ -13,6 +13,7 @@ endfunction()
 function(add_profiler_test name)
   add_profiler(${name}_plugin)
   add_executable(${name}_test profiler_test.cpp)
+  target_compile_options(${name}_test PRIVATE -O0)
   add_dependencies(${name}_test ${name}_plugin)
   target_compile_definitions(${name}_test PRIVATE PLUGIN="$<TARGET_FILE:${name}_plugin>")
   set_target_properties(${name}_test PROPERTIES ENABLE_EXPORTS ON)
@@ -27,10 +28,10 @@ if(GPUPATH_TESTS)
   add_executable(profiler_cost EXCLUDE_FROM_ALL profiler_cost.cpp)
   # ThreadSanitizer cannot be combined with the others, so it replaces them from here on.
   set_directory_properties(PROPERTIES
-    COMPILE_OPTIONS "-fsanitize=thread;-g;-O1" LINK_OPTIONS -fsanitize=thread)
+    COMPILE_OPTIONS "-fsanitize=thread;-g1;-O1" LINK_OPTIONS -fsanitize=thread)
   add_profiler_test(profiler_threads)
   set_target_properties(profiler_threads_plugin profiler_threads_test PROPERTIES
-    EXPORT_COMPILE_COMMANDS OFF)
+    EXPORT_COMPILE_COMMANDS OFF EXCLUDE_FROM_ALL ON)
   set_tests_properties(profiler_threads PROPERTIES
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0)
 else()

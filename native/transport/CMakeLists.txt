@@ -58,6 +58,8 @@ if(GPUPATH_TESTS)
   set_directory_properties(PROPERTIES
     COMPILE_OPTIONS "-fsanitize=thread;-g1;-O1" LINK_OPTIONS -fsanitize=thread)
   add_transport_test(_threads)
+  set_target_properties(transport_threads comm_threads nccl-net-gpupath_threads
+    nccl-tuner-gpupath_threads transport_threads_test PROPERTIES EXCLUDE_FROM_ALL ON)
   set_tests_properties(transport_threads PROPERTIES
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0)
 else()
