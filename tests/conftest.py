@@ -68,6 +68,15 @@ def examples():
 
 
 @pytest.fixture(scope="session")
+def public():
+    """Other people's files, which a clone does not have."""
+    folder = Path(os.environ.get("GPUPATH_SHARED", ROOT.parent / "shared")) / "public"
+    if not folder.is_dir():
+        pytest.skip(f"no public files in {folder}; GPUPATH_SHARED names their parent")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def frameworks():
     """A Python with examples/requirements.txt. torchtitan's assets lie in its environment."""
     subprocess.run(["make", "-s", "frameworks"], cwd=ROOT, check=True, timeout=1800)

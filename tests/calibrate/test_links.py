@@ -8,7 +8,6 @@ import gpupath
 from gpupath.cli.main import app
 from gpupath.collectives.nccl_tests import read_benchmarks
 
-PUBLIC = Path(__file__).parents[3] / "shared" / "public"
 SIZES = [1 << power for power in range(10, 33, 2)]
 OWN_CLUSTER = 'version = 1\ngrows = true\n[[hosts]]\nlike = "dgx-h100"\n'
 
@@ -126,14 +125,13 @@ def test_a_profile_of_other_links_is_refused(slow_network):
         sweep("all_reduce", 16, "--cluster", truth, "--profile", profile)
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs the public nccl-tests logs")
-def test_real_output_is_reproduced(tmp_path):
-    logs = sorted(PUBLIC.glob("nccl-tests/*.log"))
+def test_real_output_is_reproduced(public, tmp_path):
+    logs = sorted(public.glob("nccl-tests/*.log"))
     hardware = ("--cluster", "dgx-a100", "--gpu", "a100-sxm-40gb")
     sweeps = run("calibrate", *logs, *hardware, "--output", tmp_path / "profile.json")["sweeps"]
     assert [row["op"] for row in sweeps] == ["all_gather", "all_reduce", "all_to_all", "broadcast"]
     assert all(row["error_after"] < 0.03 for row in sweeps)
 
-    [split] = read_benchmarks(PUBLIC / "nccl-log" / "a100x2_nccl2.27.7_subsys_all.log")
+    [split] = read_benchmarks(public / "nccl-log" / "a100x2_nccl2.27.7_subsys_all.log")
     assert (split.op, len(split.hosts), len(split.timings)) == ("all_reduce", 2, 11)
     assert split.timings[-1].time_s == pytest.approx(39658e-6)

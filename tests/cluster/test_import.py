@@ -1,7 +1,6 @@
 import csv
 import gzip
 import json
-import os
 import re
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from gpupath.cluster.links import Links
 from gpupath.errors import InputError
 
 MADE = Path(__file__).with_name("topologies")  # Model-made.
-PUBLIC = Path(os.environ.get("GPUPATH_SHARED", Path(__file__).parents[3] / "shared")) / "public"
 COUNTS = {
     "smi.txt": (1, 4, 5, 0),
     "nccl.xml": (1, 4, 4, 0),
@@ -358,11 +356,10 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are not beside the repository")
 @pytest.mark.parametrize("kind", ["nccl-topo-xml", "ibnetdiscover", "slurm-topology"])
-def test_public_files_give_their_published_answers(tmp_path, kind):
-    rows = csv.DictReader((PUBLIC / "index.csv").read_text().splitlines())
-    answers = {PUBLIC / row["file"]: row["right_answer"] for row in rows if row["format"] == kind}
+def test_public_files_give_their_published_answers(public, tmp_path, kind):
+    rows = csv.DictReader((public / "index.csv").read_text().splitlines())
+    answers = {public / row["file"]: row["right_answer"] for row in rows if row["format"] == kind}
     assert answers
     for path, answer in answers.items():
         if "no fabric can be built" in answer:

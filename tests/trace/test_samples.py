@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import json
-import os
 import re
 import shutil
 import tarfile
@@ -16,8 +15,6 @@ import gpupath
 
 CASES = sorted((Path(__file__).parent / "samples").glob("[01]*"))[:17]
 LOGS = [case for case in CASES if int(case.name[:2]) not in (11, 12, 14, 17)]
-PUBLIC = Path(os.environ.get("GPUPATH_SHARED", Path(__file__).parents[3] / "shared")) / "public"
-needs_public = pytest.mark.skipif(not PUBLIC.is_dir(), reason="others' files are not in a clone")
 
 
 def within(result, expected):
@@ -135,40 +132,36 @@ def test_a_rank_without_a_file_is_stated_and_not_blamed(explain, sample, tmp_pat
     assert result["ops"] == whole["ops"]
 
 
-@needs_public
 @pytest.mark.parametrize("name", ["lock_gil_1st", "gpu_error_2nd"])
-def test_real_dumps_name_the_ranks_that_were_made_to_fail(verdict, name):
-    assert verdict(PUBLIC / "flight-recorder" / name) == ("missing_rank", [9, 14])
+def test_real_dumps_name_the_ranks_that_were_made_to_fail(public, verdict, name):
+    assert verdict(public / "flight-recorder" / name) == ("missing_rank", [9, 14])
 
 
-@needs_public
-def test_real_traces(explain):
-    ddp = explain(PUBLIC / "kineto" / "ddp_2rank_rank0.json.gz")
+def test_real_traces(public, explain):
+    ddp = explain(public / "kineto" / "ddp_2rank_rank0.json.gz")
     assert ddp["ops"] == {
         "all_reduce": {"count": 15, "bytes": 306684384},
         "broadcast": {"count": 6, "bytes": 638712},
     }
     assert sum(timing["count"] for timing in ddp["timings"]) == 21
-    old = explain(PUBLIC / "kineto" / "old_128rank")
+    old = explain(public / "kineto" / "old_128rank")
     assert (old["world_size"], old["diagnosis"]["kind"], old["pairs"]) == (128, "none", [])
     assert old["ops"]["all_reduce"] == {"count": 4, "bytes": 314195708}
     assert old["ops"]["all_gather"] == {"count": 2, "bytes": None}
-    unnumbered = explain(PUBLIC / "kineto" / "no_distributed_info.json.gz")
+    unnumbered = explain(public / "kineto" / "no_distributed_info.json.gz")
     assert (unnumbered["world_size"], unnumbered["ops"]["all_to_all"]["count"]) == (None, 6)
     with pytest.raises(gpupath.InputError, match="no communication events"):
-        explain(PUBLIC / "kineto" / "no_communication.json.gz")
+        explain(public / "kineto" / "no_communication.json.gz")
 
 
-@needs_public
-def test_a_real_log_with_a_table_in_it(explain):
-    result = explain(PUBLIC / "nccl-log")
+def test_a_real_log_with_a_table_in_it(public, explain):
+    result = explain(public / "nccl-log")
     assert result["ops"] == {"all_reduce": {"count": 495, "bytes": 772716625920}}
     assert [pair["bytes"] for pair in result["pairs"]] == [772716625920] * 2
     [table] = result["benchmarks"]
     assert (len(table["rows"]), table["average_busbw_gb_per_s"]) == (11, 178.078)
 
 
-@needs_public
 @pytest.mark.parametrize(
     ("name", "time_us", "busbw", "in_place", "average"),
     [
@@ -178,8 +171,8 @@ def test_a_real_log_with_a_table_in_it(explain):
         ("broadcast", 36896, 232.81, 234.70, 64.8653),
     ],
 )
-def test_real_tables(explain, name, time_us, busbw, in_place, average):
-    [table] = explain(PUBLIC / "nccl-tests" / f"nccl_{name}.log", cluster="dgx-a100")["benchmarks"]
+def test_real_tables(public, explain, name, time_us, busbw, in_place, average):
+    [table] = explain(public / "nccl-tests" / f"nccl_{name}.log", cluster="dgx-a100")["benchmarks"]
     assert (table["ranks"], len(table["rows"]), table["average_busbw_gb_per_s"]) == (8, 34, average)
     assert all(row["time_s"] > 1e-6 for row in table["rows"])
     last = table["rows"][-1]
