@@ -126,9 +126,12 @@ class Draw:
 
     def steps(self, index: int) -> float:
         """How many the job made while waits were counted."""
-        period_s = getattr(self._jobs[index].work, "period_s", 0)
-        cycle_s = max(self.step_time_s(index) or 0, period_s)
-        return (self._until_ns - self._since_ns) / NS_PER_S / cycle_s if cycle_s else 0
+        return sum(
+            max(min(end_ns, self._until_ns) - max(start_ns, self._since_ns), 0)
+            / (end_ns - start_ns)
+            for start_ns, end_ns in self._players[index].rounds
+            if end_ns > start_ns
+        )
 
 
 class Totals:
