@@ -3,7 +3,9 @@ import json
 import pytest
 
 import gpupath
-from gpupath.whatif.sweep import parse_sweep
+from gpupath.whatif.changes import Changes
+from gpupath.whatif.run import Replayer
+from gpupath.whatif.sweep import parse_sweep, run_sweep
 
 
 @pytest.mark.parametrize(
@@ -37,6 +39,14 @@ def test_each_row_is_that_replay(recorded, replay, open_page, tmp_path):
         "plot.data[0].y.map((_, i) => plot.data.reduce((sum, part) => sum + part.y[i], 0))"
     )
     assert heights_s == pytest.approx(times_s)
+
+
+def test_a_refused_value_is_a_row_unless_all_are(recorded):
+    answer = Replayer([recorded(math="fp8")]).alone
+    rows = run_sweep("gpu=a100-sxm-80gb,b200", Changes(), answer, print).rows
+    assert [row.status for row in rows] == ["failed", "ok"] and "FP8" in rows[0].error
+    with pytest.raises(gpupath.InputError, match="unknown GPU 'a'"):
+        run_sweep("gpu=a,b", Changes(), answer, print)
 
 
 def test_tenants_have_a_row_each(examples, replay):

@@ -114,7 +114,9 @@ def replay(
             line.erase()
             finish_sweep(series, json, html)
         elif replayer.is_one_recording:
-            finish_run(replayer.alone(changes), json, html, timeline)
+            run = replayer.alone(changes)
+            line.erase()
+            finish_run(run, json, html, timeline)
         else:
             sharing = replayer.together(changes)
             line.erase()

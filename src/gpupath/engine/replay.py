@@ -1,7 +1,7 @@
 """Times a recording again."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,15 +16,14 @@ from gpupath.engine.timing import Engine
 from gpupath.errors import InputError
 
 
-def replay_recording(recording: Recording) -> Run:
+def replay_recording(recording: Recording, progress: Callable[[str], None] = lambda _: None) -> Run:
     engine = Engine(
         recording.setting.build_cluster(),
         NcclSettings.from_environment(recording.setting.nccl_environment),
         [program.rank for program in recording.programs],
         recording.setting.profiles,
     )
-    for program in recording.programs:
-        engine.hosts[program.rank].inbox.extend(program.events)
+    engine.play({program.rank: program.events for program in recording.programs}, progress)
     return predict(recording, engine)
 
 

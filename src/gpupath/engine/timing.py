@@ -5,16 +5,19 @@ issue work, so nothing is ever rolled back, and the answer does not depend on wh
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpupath.cluster import Cluster
 from gpupath.collectives import NcclSettings
 from gpupath.engine.clock import Agenda
 from gpupath.engine.cohorts import cohorts_of, form_cohorts
+from gpupath.engine.events import Event
 from gpupath.engine.fabric import Fabric, Meeting, Network, OwnNetwork
 from gpupath.engine.host import Host
 from gpupath.engine.profile import Profile, collectives_on
 from gpupath.units import format_bytes, format_ranks
+
+_PARTS = 100
 
 
 class Engine:
@@ -49,6 +52,18 @@ class Engine:
             )
             for rank in sorted(live_ranks)
         }
+
+    def play(
+        self, programs: Mapping[int, Sequence[Event]], progress: Callable[[str], None]
+    ) -> None:
+        """Time each live rank's whole program."""
+        for part in range(_PARTS):
+            progress(f"timing the recording, {part / _PARTS:.0%}")
+            for rank, events in programs.items():
+                start, end = (len(events) * each // _PARTS for each in (part, part + 1))
+                self.hosts[rank].inbox.extend(events[start:end])
+            self.advance()
+        self.finish()
 
     def finish(self) -> None:
         """Run to the end, as no more events will come."""

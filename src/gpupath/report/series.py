@@ -41,12 +41,16 @@ def _headline(series: Series) -> str:
     )
 
 
+def _has_jobs(series: Series) -> bool:
+    return any(row.job for row in series.rows)
+
+
 def _rows(series: Series, block: str) -> Iterator[tuple[str, ...]]:
     speeds = _speeds(series)
     for row, speed in zip(series.rows, speeds, strict=True):
-        cells = [label(row.value), *filter(None, [row.job])]
+        cells = [label(row.value), *[row.job or ""] * _has_jobs(series)]
         cells.append(format_seconds(row.step_time_s) if row.step_time_s else _STOPPED[row.status])
-        if not row.job:
+        if not _has_jobs(series):
             parts = row.breakdown
             cells.append(format_seconds(parts.exposed_communication_s) if parts else "")
             cells.append("" if row.mfu is None else f"{row.mfu:.1%}")
@@ -56,7 +60,7 @@ def _rows(series: Series, block: str) -> Iterator[tuple[str, ...]]:
 
 
 def _listing(series: Series, block: str = "") -> Listing:
-    has_jobs = bool(series.rows[0].job)
+    has_jobs = _has_jobs(series)
     middle = ("job", "step") if has_jobs else ("step", "exposed", "MFU", "reserved")
     header = (f"--{series.flag}", *middle, "speed", "")
     return Listing(
@@ -86,8 +90,7 @@ def render_page(series: Series) -> str:
         x = [plots.plain(label(row.value)) for row in rows]
         if job:
             data.append({"name": plots.plain(job), "x": x, "y": [row.step_time_s for row in rows]})
-            continue
-        for key, (name, field) in TIME_PARTS.items():
+        for key, (name, field) in () if _has_jobs(series) else TIME_PARTS.items():
             y = [row.breakdown and getattr(row.breakdown, field) for row in rows]
             colour = {"color": plots.COLOURS[key]}
             data.append({"type": "bar", "name": name, "x": x, "y": y, "marker": colour})

@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import get_args
 
 from msgspec.structs import replace
 
@@ -13,7 +12,6 @@ from gpupath.cluster.arrays import Ints
 from gpupath.cluster.hostlists import expand_hosts
 from gpupath.cluster.links import Links
 from gpupath.collectives import Transfer
-from gpupath.engine import events as ev
 from gpupath.engine.clock import to_ns
 from gpupath.engine.predict import predict
 from gpupath.engine.prediction import Run
@@ -31,7 +29,7 @@ from gpupath.whatif.network import Port, SharedNetwork
 from gpupath.whatif.reasons import Seen, compare
 from gpupath.whatif.seating import Demand, seat_jobs
 
-_OF_MEMORY = frozenset(get_args(ev.MemoryRemark))
+Progress = Callable[[str], None]
 
 
 class _Timing:
@@ -46,12 +44,8 @@ class _Timing:
         [self.port] = connect(self.network, site, [client], policy)
         self.engine = job.engine(self.port)
 
-    def finish(self, *, follows_memory: bool) -> Engine:
-        for program in self.job.recording.programs:
-            events = program.events
-            timed = events if follows_memory else (e for e in events if type(e) not in _OF_MEMORY)
-            self.engine.hosts[program.rank].inbox.extend(timed)
-        self.engine.finish()
+    def finish(self, progress: Progress) -> Engine:
+        self.engine.play({x.rank: x.events for x in self.job.recording.programs}, progress)
         return self.engine
 
     def limit_of(self, transfer: Transfer) -> str:
@@ -59,15 +53,19 @@ class _Timing:
         return name_limit(states.links, self.port.links_holding(transfer), states.condition)
 
 
-def as_recorded(recording: Recording) -> Seen:
+def as_recorded(recording: Recording, progress: Progress) -> Seen:
     cluster, summary = recording.setting.build_cluster(), recording.summary
     if summary is None or summary.model != model_digest():
-        summary = summarise(replay_recording(recording), on_sound_links(cluster))
+        summary = summarise(replay_recording(recording, progress), on_sound_links(cluster))
     return Seen(summary, cluster)
 
 
 def replay_changed(
-    name: str, recording: Recording, changes: Changes, before: Callable[[], Seen]
+    name: str,
+    recording: Recording,
+    changes: Changes,
+    before: Callable[[], Seen],
+    progress: Progress,
 ) -> Run:
     """`before` gives what `as_recorded` does."""
     hosts = expand_hosts(changes.hosts.get(name) or changes.hosts.get("", ""))
@@ -80,10 +78,10 @@ def replay_changed(
     origin_ns = 0
     if any(fault.at_s for fault in faults):
         early = LinkStates(links, [fault for fault in faults if not fault.at_s])
-        origin_ns = _origin_ns(_Timing(job, site, seats, changes.policy, early), faults)
+        origin_ns = _origin_ns(_Timing(job, site, seats, changes.policy, early), faults, progress)
     states = LinkStates(links, faults, origin_ns)
     timing = _Timing(job, site, seats, changes.policy, states)
-    engine = timing.finish(follows_memory=True)
+    engine = timing.finish(progress)
     moved = job.recording
     if timing.port.hang:
         moved = replace(moved, outcome=_hung(timing.port, origin_ns, changes.policy))
@@ -111,9 +109,9 @@ def replay_changed(
     return dataclasses.replace(run, prediction=prediction)
 
 
-def _origin_ns(timing: _Timing, faults: Sequence[Fault]) -> int:
+def _origin_ns(timing: _Timing, faults: Sequence[Fault], progress: Progress) -> int:
     """When the first whole step begins, on the changed hardware."""
-    first = next(iter(timing.finish(follows_memory=False).hosts.values()))
+    first = next(iter(timing.finish(progress).hosts.values()))
     ends_ns = first.step_ends_ns
     origin_ns, end_ns = (ends_ns[0], ends_ns[-1]) if ends_ns[1:] else (0, first.clock_ns)
     latest_s = max(fault.at_s for fault in faults)

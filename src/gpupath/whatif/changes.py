@@ -10,7 +10,7 @@ from pathlib import Path
 from gpupath.cluster.spec import MAX_GPUS
 from gpupath.errors import InputError
 
-MAX_FACTOR = 1e6
+MAX_FACTOR = 1000
 
 
 @dataclass(frozen=True)

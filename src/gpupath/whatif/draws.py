@@ -14,7 +14,7 @@ from gpupath.engine.clock import to_ns
 from gpupath.engine.fabric import Call
 from gpupath.engine.timing import advance
 from gpupath.errors import InputError
-from gpupath.units import NS_PER_S
+from gpupath.units import NS_PER_S, format_seconds
 from gpupath.whatif.changes import Policy
 from gpupath.whatif.faults import Fault, LinkStates
 from gpupath.whatif.managing import Client, connect
@@ -24,6 +24,7 @@ from gpupath.whatif.players import Step, StepPlayer, TrafficPlayer
 from gpupath.whatif.sharing import BlamedLink
 from gpupath.whatif.traffic import Traffic
 
+MAX_EVENTS = 20_000_000  # Of a job in a draw; some minutes' work.
 _EVENTS_A_TURN = 20  # A transfer of a traffic file is as much work as this many.
 _LISTED_LINKS = 64  # For each job.
 _NOTABLE_LOSS = 0.005  # Of a step.
@@ -47,11 +48,19 @@ class Job:
         """Those of a traffic file are cheap, and as few as one call long."""
         return 8 if isinstance(self.work, Traffic) and not self.work.is_observed else 2
 
-    @property
-    def events(self) -> int:
+    @functools.cached_property
+    def _events(self) -> int:
         if isinstance(self.work, Traffic):
             return _EVENTS_A_TURN * sum(len(stream.turns) for stream in self.work.streams)
         return sum(len(step.events) for step in self.steps.values())
+
+    def check_rounds(self, rounds: float, span_s: float) -> None:
+        if rounds > 2 * self.least_rounds + 2 and rounds * self._events > MAX_EVENTS:
+            raise InputError(
+                f"{self.name} repeats every {format_seconds(span_s / rounds)}, which is too often "
+                f"to follow for the {format_seconds(span_s)} or more that the slowest job and the "
+                "last fault need; describe it in a traffic file, with a larger size and period"
+            )
 
 
 class Draw:
@@ -98,11 +107,13 @@ class Draw:
         return TrafficPlayer(job.work, port, alone_s, start_ns, self._goes_on)
 
     def _goes_on(self) -> bool:
-        def has_enough(job: Job, port: Port, player: StepPlayer | TrafficPlayer) -> bool:
+        needs_more = False
+        for job, port, player in zip(self._jobs, self.ports, self._players, strict=True):
             least, rounds = max(job.least_rounds, self._least_rounds), player.rounds
-            return bool(port.hang) or (len(rounds) >= least and rounds[-least][0] >= self._since_ns)
-
-        if all(map(has_enough, self._jobs, self.ports, self._players)):
+            has_enough = len(rounds) >= least and rounds[-least][0] >= self._since_ns
+            needs_more |= not (has_enough or port.hang)
+            job.check_rounds(len(rounds), self.network.agenda.now_ns / NS_PER_S)
+        if not needs_more:
             self._stop()
         return self._until_ns < 0
 

@@ -42,10 +42,12 @@ class Replayer:
             raise InputError("--draws and --priority are for tenants; give more jobs, or drop them")
         with naming_damage(*self._paths):
             if not changes.changes_the_run:
-                return replay_recording(with_profiles(self._lone, changes.profiles))
+                return replay_recording(with_profiles(self._lone, changes.profiles), self._progress)
             from gpupath.whatif.changed import replay_changed
 
-            return replay_changed(self.names[0], self._lone, changes, lambda: self._as_recorded)
+            return replay_changed(
+                self.names[0], self._lone, changes, lambda: self._as_recorded, self._progress
+            )
 
     def together(self, changes: Changes) -> "Sharing":
         from gpupath.whatif.together import replay_together
@@ -59,7 +61,7 @@ class Replayer:
         from gpupath.whatif.changed import as_recorded
 
         assert self._lone
-        return as_recorded(self._lone)
+        return as_recorded(self._lone, self._progress)
 
     def _check(self, changes: Changes) -> None:
         for flag, named in (("--hosts", changes.hosts), ("--priority", changes.priorities)):

@@ -12,7 +12,7 @@ from gpupath.analysis.steps import Breakdown
 from gpupath.engine.prediction import Run
 from gpupath.engine.recording import Status
 from gpupath.errors import InputError
-from gpupath.whatif.changes import parse_number
+from gpupath.whatif.changes import Changes, parse_number
 from gpupath.whatif.sharing import Sharing
 
 MAX_VALUES = 64
@@ -88,13 +88,22 @@ def run_sweep(
     run: Callable[[Options], Run | Sharing],
     progress: Callable[[str], None],
 ) -> Series:
+    """What is refused for one value is a row. What is refused for all is bad input."""
     flag, values = parse_sweep(text)
+    if flag == "gpus" and isinstance(options, Changes):
+        raise InputError("--sweep gpus: other counts do other work; give it to `gpupath sim`")
     rows: list[Point] = []
     warnings: list[str] = []
+    refusals: list[InputError] = []
     for index, value in enumerate(values):
         progress(f"--{flag} {label(value)}, {index + 1} of {len(values)}")
         assert dataclasses.is_dataclass(options) and not isinstance(options, type)
-        result = run(dataclasses.replace(options, **{FLAGS[flag][0]: value}))
+        try:
+            result = run(dataclasses.replace(options, **{FLAGS[flag][0]: value}))
+        except InputError as error:
+            refusals.append(error)
+            rows.append(Point(value=value, status="failed", error=str(error)))
+            continue
         if isinstance(result, Sharing):
             warnings += result.warnings
             rows += [
@@ -110,6 +119,8 @@ def run_sweep(
         else:
             warnings += result.prediction.warnings
             rows.append(_point(value, result))
+    if len(refusals) == len(values):
+        raise refusals[0]
     return Series(flag, tuple(rows), tuple(dict.fromkeys(warnings)))
 
 

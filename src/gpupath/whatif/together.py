@@ -9,6 +9,7 @@ from gpupath.cluster import Cluster
 from gpupath.cluster.hostlists import expand_hosts
 from gpupath.cluster.links import Links
 from gpupath.collectives import unmeasured_parts
+from gpupath.engine.profile import load_profiles
 from gpupath.engine.recording import Recording, Status
 from gpupath.errors import InputError
 from gpupath.units import format_seconds
@@ -24,7 +25,6 @@ from gpupath.whatif.traffic import Traffic
 
 DRAWS = 4
 MAX_DRAWS = 1000
-MAX_EVENTS = 20_000_000  # In a draw; some minutes' work.
 
 
 def replay_together(
@@ -94,7 +94,8 @@ def _seat(
             jobs.append(Job(name, work, Client(seats, work.settings, profiles, priority), steps))
         else:
             priority = changes.priorities.get(name, source.priority)
-            jobs.append(Job(name, source, Client(seats, source.settings, (), priority), {}))
+            profiles = load_profiles(changes.profiles, site.seated(seats))
+            jobs.append(Job(name, source, Client(seats, source.settings, profiles, priority), {}))
     return site, jobs
 
 
@@ -111,15 +112,11 @@ def _time_alone(job: Job, sites: Sequence[Cluster], policy: Policy) -> None:
 
 
 def _check_size(jobs: Sequence[Job], faults: Sequence[Fault]) -> None:
+    """What can be told beforehand. A draw checks again as it goes."""
     span_s = max((job.cycle_s * (job.least_rounds + 2) for job in jobs), default=0)
     span_s += max((fault.at_s for fault in faults), default=0)
     for job in jobs:
-        if job.events * span_s > MAX_EVENTS * job.cycle_s:
-            raise InputError(
-                f"{job.name} repeats every {format_seconds(job.cycle_s)}, which is too often to "
-                f"follow for the {format_seconds(span_s)} that the slowest job and the last fault "
-                "need; describe it in a traffic file, with a larger size and period"
-            )
+        job.check_rounds(span_s / job.cycle_s, span_s)
 
 
 def _tenant(
