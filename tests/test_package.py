@@ -14,8 +14,8 @@ def test_the_command_line_starts_without_heavy_libraries():
 def test_the_public_names():
     assert gpupath.__all__ == [
         *("Comparison", "Cost", "Explanation", "ImportedCluster", "InputError", "Prediction"),
-        *("Tuning", "collective", "compare", "cost", "explain", "import_cluster", "replay"),
-        *("search", "simulate", "snapshot"),
+        *("Sharing", "Tuning", "collective", "compare", "cost", "explain", "import_cluster"),
+        *("replay", "replay_tenants", "search", "simulate", "snapshot"),
     ]
     assert all(callable(getattr(gpupath, name)) for name in gpupath.__all__)
 

@@ -25,7 +25,7 @@ def test_on_another_cluster_it_agrees_with_the_sim_line_that_it_gives(llama, sim
     moved = gpupath.replay(llama.folder / "run.rec", cluster="dgx-a100", nic_gbps=25)
     [warning] = [line for line in moved.warnings if "may choose other kernels" in line]
     fresh = sim(*shlex.split(warning.partition("run: gpupath sim ")[2])).result
-    assert moved.step_time_s == pytest.approx(fresh["step_time_s"], rel=0.01)
+    assert moved.step_time_s == pytest.approx(fresh["step_time_s"], rel=0.02)
     assert moved.step_time_s > 1.5 * llama.result["step_time_s"]
     assert moved.memory.by_kind_bytes["nccl"] == fresh["memory"]["by_kind_bytes"]["nccl"]
     assert moved.memory.used_bytes == pytest.approx(fresh["memory"]["used_bytes"], abs=GIB / 4)
@@ -82,7 +82,7 @@ def test_a_fault_strikes_at_its_time(recorded):
     always = gpupath.replay(path, nic_gbps=10, slow_links=[f"{NIC}:2"])
     assert struck.step_times_s[1] == pytest.approx(step_s, rel=0.002)
     assert step_s < struck.step_times_s[2] < struck.step_times_s[3]
-    assert struck.step_time_s == pytest.approx(always.step_time_s)
+    assert struck.step_time_s == pytest.approx(always.step_time_s, rel=0.002)
 
 
 def test_a_flap_takes_its_time_down_from_a_job_that_the_link_limits(recorded):

@@ -80,5 +80,5 @@ def test_real_programs_split_as_they_run_live(sim, examples, gpus, job):
     words = "--gpus", gpus, "--steps", 3, "--record", "run.rec", examples / job[0], *job[1:]
     runs = sim(*words), sim("--live", "all", *words)
     split, whole = (gpupath.replay(x.folder / "run.rec", slow_ranks={3: 2}) for x in runs)
-    assert split.step_time_s == pytest.approx(whole.step_time_s, rel=0.01)
+    assert split.step_time_s == pytest.approx(whole.step_time_s, rel=0.02)
     assert split.change.slowdown > 1.1

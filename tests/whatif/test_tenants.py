@@ -124,7 +124,8 @@ def test_a_nic_is_lent_only_while_its_owner_leaves_it(job):
 def test_a_repeated_step_is_the_recorded_one(llama, recorded):
     for path in (llama.folder / "run.rec", recorded(2, 2, 3, ring=True)):
         [job] = gpupath.replay_tenants([path], draws=1).jobs
-        assert job.step_time_s == pytest.approx(gpupath.replay(path).step_time_s, rel=0.005)
+        after_one_s = gpupath.replay(path).step_times_s[1:3]  # The GPU's clock may still settle.
+        assert job.step_time_s == pytest.approx(sum(after_one_s) / 2, rel=0.005)
 
 
 def test_recordings_slow_each_other_only_on_links_that_they_share(recorded, clusters):
@@ -171,7 +172,7 @@ def test_nothing_is_lent_while_every_receiver_is_busy_so_only_pxn_spreads_a_send
     [planned] = gpupath.replay_tenants([path], **SERVICE).jobs
     assert planned.step_time_s == pytest.approx(8 * 128 * MIB / (0.93 * 50e9), rel=0.02)
     [plugin] = gpupath.replay_tenants([path], borrow=True).jobs
-    assert plugin.slowdown == pytest.approx(1, rel=0.1)
+    assert plugin.step_time_s == pytest.approx(256 * MIB / (0.93 * 50e9) * 15 / 16, rel=0.07)
 
 
 def test_the_command_gives_a_table_json_and_a_page(job, replay, clusters, open_page, tmp_path):
