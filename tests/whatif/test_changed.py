@@ -9,6 +9,7 @@ import pytest
 
 import gpupath
 from gpupath.engine.recording import Outcome, load_recording, save_recording
+from gpupath.report.wording import verdict
 from gpupath.units import GIB
 
 NIC = "host1.nic0"
@@ -103,6 +104,7 @@ def test_too_little_memory_exits_3_with_the_line_to_run(recorded, replay):
 def test_a_cache_that_no_longer_fits_is_warned_of(recorded):
     tight = gpupath.replay(recorded(tensor_bytes=30 * GIB), gpu="a100-sxm-40gb")
     assert tight.status == "ok" and tight.peak_reserved_bytes <= tight.memory.capacity_bytes
+    assert verdict(tight)[0] == "May fit"
     assert any("may be unable to give enough back" in line for line in tight.warnings)
 
 

@@ -49,6 +49,11 @@ def verdict(prediction: Prediction) -> tuple[str, str]:
     used = f"{format_bytes(memory.used_bytes)} of {format_bytes(memory.capacity_bytes)}"
     if prediction.status == "failed":
         return "Failed", prediction.error or ""
+    if memory.failed_request_bytes is None and prediction.change and not memory.headroom_bytes:
+        return (
+            "May fit",
+            f"all {format_bytes(memory.capacity_bytes)}, if the allocator frees its cache",
+        )
     if memory.failed_request_bytes is None:
         return "Fits", f"{used} at the peak, {format_bytes(memory.headroom_bytes)} to spare"
     wanted = format_bytes(memory.failed_request_bytes)
@@ -62,6 +67,8 @@ def change_title(prediction: Prediction) -> str:
     recorded = format_seconds(change.recorded_s)
     if not change.moved:
         return f"As recorded ({recorded}): nothing that changed is a limit"
+    if change.slowdown < 1:
+        return f"{1 / change.slowdown:.2f} times as fast as recorded ({recorded})"
     return f"{change.slowdown:.2f} times as long as recorded ({recorded})"
 
 

@@ -60,7 +60,9 @@ def _most_moved(
 def _why_compute(before: Seen, after: Seen, slow_ranks: Mapping[int, float]) -> str:
     old, new = before.cluster.gpu_of(0), after.cluster.gpu_of(0)
     kind, was_s, time_s = _most_moved(before.step.kernels_s, after.step.kernels_s)
-    took = f"Its {kind} kernels take {format_seconds(time_s)}, from {format_seconds(was_s)}."
+    took = f"The {kind} kernels take {format_seconds(time_s)}, from {format_seconds(was_s)}."
+    if old.power_limit_w != new.power_limit_w:
+        took = f"The GPU may draw {new.power_limit_w:g} W, not {old.power_limit_w:g}. {took}"
     if old.name != new.name:
         return (
             f"{new.name} has {new.bf16_tflops / old.bf16_tflops:.2f} times the BF16 peak of "
@@ -68,7 +70,7 @@ def _why_compute(before: Seen, after: Seen, slow_ranks: Mapping[int, float]) -> 
             f"bandwidth. {took}"
         )
     if old.power_limit_w != new.power_limit_w:
-        return f"The GPU may draw {new.power_limit_w:g} W, not {old.power_limit_w:g}. {took}"
+        return took
     if 0 in slow_ranks:
         return f"Rank 0 is slow. {took}"
     span = "more" if time_s > was_s else "less"
@@ -84,7 +86,7 @@ def _why_communication(
             return f"Collectives start late for slow {format_ranks(slow_ranks)}, so are not hidden."
         return f"There is {'less' if grew else 'more'} compute to hide collectives behind."
     had, has = (each.step.limits.get(op, "its latency") for each in (before, after))
-    was = "" if had == has else f"; it was {had}"
+    was = "" if had.partition(" and ")[0] == has.partition(" and ")[0] else f"; it was {had}"
     return (
         f"{op} takes {format_seconds(time_s)}, from {format_seconds(was_s)}, hidden time included. "
         f"The limit is {has}{was}."
