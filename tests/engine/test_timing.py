@@ -322,3 +322,16 @@ def test_a_rank_that_never_joins_is_named():
     assert engine.stuck_transfers() == [
         "in the group of ranks 0-7: all_reduce of 1.00 GiB waits on ranks 0-1; rank 2 never joined"
     ]
+
+
+def test_a_communicators_calls_run_in_the_order_of_issue_on_any_streams():
+    def program(held_stream):
+        calls = [ev.Collective(stream, 0, "all_gather", stream * GIB, 0, 1) for stream in (1, 2)]
+        hold = [ev.Operator(PRODUCT), ev.Kernel(held_stream, 0, False)]
+        return [ev.Communicator(0, (0, 1)), *hold, *calls, ev.SyncDevice()]
+
+    engine = run({0: program(1), 1: program(2)}, gpus=2)
+    assert engine.stuck_transfers() == []
+    for host in engine.hosts.values():
+        ran = [op.size_bytes for op in host.history.operations if op.name == "all_gather"]
+        assert ran == [GIB, 2 * GIB]

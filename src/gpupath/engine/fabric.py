@@ -63,6 +63,9 @@ class Meeting:
     group: Ranks
     live_ranks: Ranks
     arrivals: dict[int, deque[Arrival]] = field(default_factory=lambda: defaultdict(deque))
+    # NCCL runs a communicator's calls in the order of their issue, whatever streams they are on.
+    early: dict[tuple[int, int], Arrival] = field(default_factory=dict)  # By rank and turn.
+    next_turns: Counter[int] = field(default_factory=Counter)
     is_busy: bool = False
     payloads: dict[int, str] = field(default_factory=dict)  # Offered and not yet fetched.
     notify_receiver: Callable[[], None] = lambda: None
@@ -126,8 +129,13 @@ class Fabric:
             self._meetings[key] = Meeting(group, self.live_among(group))
         return self._meetings[key]
 
-    def arrive(self, meeting: Meeting, arrival: Arrival) -> None:
-        meeting.arrivals[arrival.rank].append(arrival)
+    def arrive(self, meeting: Meeting, arrival: Arrival, turn: int | None) -> None:
+        """`turn` counts the rank's collectives on this communicator. A send has none."""
+        rank, turns = arrival.rank, meeting.next_turns
+        meeting.early[rank, turns[rank] if turn is None else turn] = arrival
+        while due := meeting.early.pop((rank, turns[rank]), None):
+            meeting.arrivals[rank].append(due)
+            turns[rank] += 1
         self._try_to_start(meeting)
 
     def _try_to_start(self, meeting: Meeting) -> None:

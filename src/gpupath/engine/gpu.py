@@ -45,6 +45,7 @@ class Part:
     call: Call
     siblings: tuple[tuple[int, ...], ...] = ()
     calls: int = 1
+    turn: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +213,7 @@ class VirtualGpu:
 
         for part in work.parts:
             arrival = Arrival(self._rank, part.call, part.siblings, partial(done, part))
-            self._fabric.arrive(part.meeting, arrival)
+            self._fabric.arrive(part.meeting, arrival, part.turn)
 
     def alone(self, part: Part) -> Transfer:
         return self._fabric.transfer(part.call, part.meeting.group, part.siblings)

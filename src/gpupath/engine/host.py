@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, get_args
 
 from gpupath.cluster import Cluster
@@ -77,6 +77,7 @@ class Host:
         )
         self._operators: list[tuple[Compute, Compute]] = []  # As first run, and as recomputed.
         self._communicators: dict[int, Meeting] = {}
+        self._turns: dict[Meeting, Iterator[int]] = defaultdict(itertools.count)
         comment = self.history.comments.append
         self._sends = Sends(cohort, cohort_of, fabric, lambda text: comment(ev.Notice(text)))
         self._peer_pairs = functools.cache(cohort.peer_pairs)
@@ -177,7 +178,8 @@ class Host:
                 meeting = self._communicators[command.communicator]
                 call = Call.of(command)
                 siblings = self.cohort.siblings_of(meeting.group)
-                return Communicate((Part(meeting, call, siblings, command.calls),))
+                turn = next(self._turns[meeting])
+                return Communicate((Part(meeting, call, siblings, command.calls, turn),))
             case ev.Exchange():
                 meeting = self._communicators[command.communicator]
                 return Communicate(self._sends.parts_of(meeting, command))
