@@ -54,10 +54,10 @@ def test_a_gpu_from_a_data_sheet_says_so():
 
 @pytest.mark.parametrize("source", [*presets(), *map(str, sorted(EXAMPLES.glob("*.toml")))])
 def test_a_spec_rebuilds_its_cluster_from_json_alone(source):
-    cluster = load_cluster(source, gpus=3, gpus_per_node=1, power_limit_w=250)
-    again = cluster_from_spec(json.loads(json.dumps(cluster.spec)), gpus=3)
+    cluster = load_cluster(source, gpus=2, gpus_per_node=1, power_limit_w=250)
+    again = cluster_from_spec(json.loads(json.dumps(cluster.spec)), gpus=2)
     assert summarise(again) == summarise(cluster)
-    assert (again.gpu_of(2), again.host_of(2)) == (cluster.gpu_of(2), 2)
+    assert (again.gpu_of(1), again.host_of(1)) == (cluster.gpu_of(1), 1)
     assert "like" not in json.dumps(cluster.spec)
 
 
