@@ -1,11 +1,13 @@
 """How long `gpupath sim` takes on Llama 3 8B with FSDP, and how much memory it needs.
 
 Its limit is the same script on the virtual GPU with observing, timing and isolation off. The three
-runs take turns, and each time is the least of its rounds, since other load only adds to it.
+runs take turns. A shared machine's speed drifts, so a ratio is taken within each round, and the
+median of those is given.
 """
 
 import contextlib
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -19,7 +21,7 @@ from gpupath.sim.run import prepare
 
 SCRIPT = Path(__file__).parent.parent / "examples" / "fsdp_llama.py"
 COMMAND = [str(SCRIPT), "--model", "8b", "--seq", "8192", "--batch", "1", "--ac", "full"]
-ROUNDS = 5
+ROUNDS = 9
 TIMEOUT_S = 600
 
 
@@ -57,12 +59,14 @@ def main() -> None:
         )
         for _ in range(ROUNDS)
     ]
-    bare_s, small_s, large_s = (
-        min(wall_s for wall_s, _ in runs) for runs in zip(*rounds, strict=True)
-    )
+    walls_s = [[wall_s for wall_s, _ in runs] for runs in rounds]
+    bare_s, small_s, large_s = map(statistics.median, zip(*walls_s, strict=True))
+    overheads = [small / bare for bare, small, _ in walls_s]
     result = {
-        "wall_4096_over_128": round(large_s / small_s, 3),
-        "overhead": round(small_s / bare_s, 3),
+        "wall_4096_over_128": round(statistics.median(c / b for _, b, c in walls_s), 3),
+        "overhead": round(statistics.median(overheads), 3),
+        "least_overhead": round(min(overheads), 3),
+        "most_overhead": round(max(overheads), 3),
         "peak_rss_bytes": max(peak for runs in rounds for _, peak in runs[1:]),
         "wall_unobserved_s": round(bare_s, 2),
         "wall_128_s": round(small_s, 2),
