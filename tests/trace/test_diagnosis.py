@@ -237,6 +237,37 @@ def test_the_odd_stack_among_py_spys_text(verdict, tmp_path):
     assert verdict(tmp_path) == ("missing_rank", [1])
 
 
+PLACES = {
+    "w": "all_reduce (torch/distributed/distributed_c10d.py:2810)",
+    "r": "get_rank (torch/distributed/distributed_c10d.py:2310)",
+    "s": "synchronize (torch/cuda/__init__.py:1040)",
+    "a": "load_batch (data.py:88)",
+    "b": "load_batch (data.py:89)",
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("wawa", "aaww", ("none", [])),
+        ("waww", "aaww", ("none", [])),  # Rank 0 got through, so rank 1 had joined.
+        ("waww", "wbww", ("missing_rank", [1])),
+        ("wrww", "waww", ("missing_rank", [1])),
+        ("ssss", "sass", ("missing_rank", [1])),  # It waited only for its own GPU.
+    ],
+)
+def test_a_job_moves_if_a_rank_passes_a_collective(verdict, tmp_path, first, second, expected):
+    for look, places in enumerate((first, second)):
+        (folder := tmp_path / f"look{look}").mkdir()
+        for rank, place in enumerate(places):
+            (folder / f"rank{rank}.txt").write_text(
+                f"Process {4410 + rank}: python train.py\nPython v3.11.9 (/usr/bin/python3.11)\n\n"
+                f'Thread {4410 + rank} (idle): "MainThread"\n'
+                f"    {PLACES[place]}\n    <module> (train.py:140)\n"
+            )
+    assert verdict(tmp_path) == expected
+
+
 @pytest.fixture(scope="module")
 def gloo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from . import proc
 from .answers import note, send
 
-_LOOKS = 8
+_LOOKS = 12
 _TRIES = 3  # A process that runs may change its frames while they are read.
 _DUMP_S = 10.0
 
@@ -25,8 +26,10 @@ def sample_stacks(pid: int, who: str, home_folder: str, interval_s: float) -> No
         return
     send("Stack", pid=pid, sample=0, text=first)
     # A healthy rank is often in the same place twice. The second sample is the first that differs.
-    for _ in range(_LOOKS):
-        time.sleep(interval_s / _LOOKS)
+    # Even pauses could fall in step with the job's own loop.
+    pauses = [random.uniform(1, 4) for _ in range(_LOOKS)]
+    for pause in pauses:
+        time.sleep(interval_s * pause / sum(pauses))
         later = _dump(spy, pid, who)
         if later is None or _main_frames(later) != _main_frames(first):
             break
