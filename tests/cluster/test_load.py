@@ -54,10 +54,12 @@ def test_a_gpu_from_a_data_sheet_says_so():
 
 @pytest.mark.parametrize("source", [*presets(), *map(str, sorted(EXAMPLES.glob("*.toml")))])
 def test_a_spec_rebuilds_its_cluster_from_json_alone(source):
-    cluster = load_cluster(source, gpus=2, gpus_per_node=1, power_limit_w=250)
-    again = cluster_from_spec(json.loads(json.dumps(cluster.spec)), gpus=2)
+    gpus = 2 if source.endswith("fuselink.toml") else 3  # That test-bed has two hosts.
+    cluster = load_cluster(source, gpus=gpus, gpus_per_node=1, power_limit_w=250)
+    again = cluster_from_spec(json.loads(json.dumps(cluster.spec)), gpus=gpus)
     assert summarise(again) == summarise(cluster)
-    assert (again.gpu_of(1), again.host_of(1)) == (cluster.gpu_of(1), 1)
+    last = gpus - 1
+    assert (again.gpu_of(last), again.host_of(last)) == (cluster.gpu_of(last), last)
     assert "like" not in json.dumps(cluster.spec)
 
 
