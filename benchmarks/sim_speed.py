@@ -62,8 +62,9 @@ def main() -> None:
     walls_s = [[wall_s for wall_s, _ in runs] for runs in rounds]
     bare_s, small_s, large_s = map(statistics.median, zip(*walls_s, strict=True))
     overheads = [small / bare for bare, small, _ in walls_s]
+    growths = [large / small for _, small, large in walls_s]
     result = {
-        "wall_4096_over_128": round(statistics.median(c / b for _, b, c in walls_s), 3),
+        "wall_4096_over_128": round(statistics.median(growths), 3),
         "overhead": round(statistics.median(overheads), 3),
         "least_overhead": round(min(overheads), 3),
         "most_overhead": round(max(overheads), 3),

@@ -224,19 +224,6 @@ def test_ras_json_follows_waits_and_names_the_silent(verdict, tmp_path):
     assert verdict(report) == ("missing_rank", [1])
 
 
-def test_the_odd_stack_among_py_spys_text(verdict, tmp_path):
-    for rank in range(4):
-        inner = "all_reduce (torch/distributed/distributed_c10d.py:2810)"
-        (tmp_path / f"rank{rank}.txt").write_text(
-            f"Process {4410 + rank}: python train.py\nPython v3.11.9 (/usr/bin/python3.11)\n\n"
-            f'Thread 9{rank} (idle): "Thread-1"\n    wait (threading.py:{rank + 1})\n'
-            f'Thread {4410 + rank} (idle): "MainThread"\n'
-            f"    {'load_batch (data.py:88)' if rank == 1 else inner}\n    <module> "
-            f"(train.py:140)\n"
-        )
-    assert verdict(tmp_path) == ("missing_rank", [1])
-
-
 PLACES = {
     "w": "all_reduce (torch/distributed/distributed_c10d.py:2810)",
     "r": "get_rank (torch/distributed/distributed_c10d.py:2310)",
@@ -244,6 +231,23 @@ PLACES = {
     "a": "load_batch (data.py:88)",
     "b": "load_batch (data.py:89)",
 }
+
+
+def write_stacks(folder, places):
+    """py-spy's text for each rank, from a letter of PLACES."""
+    folder.mkdir(exist_ok=True)
+    for rank, place in enumerate(places):
+        (folder / f"rank{rank}.txt").write_text(
+            f"Process {4410 + rank}: python train.py\nPython v3.11.9 (/usr/bin/python3.11)\n\n"
+            f'Thread 9{rank} (idle): "Thread-1"\n    wait (threading.py:{rank + 1})\n'
+            f'Thread {4410 + rank} (idle): "MainThread"\n'
+            f"    {PLACES[place]}\n    <module> (train.py:140)\n"
+        )
+
+
+def test_the_odd_stack_among_py_spys_text(verdict, tmp_path):
+    write_stacks(tmp_path, "waww")
+    assert verdict(tmp_path) == ("missing_rank", [1])
 
 
 @pytest.mark.parametrize(
@@ -257,14 +261,8 @@ PLACES = {
     ],
 )
 def test_a_job_moves_if_a_rank_passes_a_collective(verdict, tmp_path, first, second, expected):
-    for look, places in enumerate((first, second)):
-        (folder := tmp_path / f"look{look}").mkdir()
-        for rank, place in enumerate(places):
-            (folder / f"rank{rank}.txt").write_text(
-                f"Process {4410 + rank}: python train.py\nPython v3.11.9 (/usr/bin/python3.11)\n\n"
-                f'Thread {4410 + rank} (idle): "MainThread"\n'
-                f"    {PLACES[place]}\n    <module> (train.py:140)\n"
-            )
+    write_stacks(tmp_path / "look0", first)
+    write_stacks(tmp_path / "look1", second)
     assert verdict(tmp_path) == expected
 
 

@@ -15,7 +15,7 @@ def is_moving(observed: Observed) -> bool:
     """Whether a second look found most ranks further on, or one past a collective."""
     samples = _samples(observed)
     moved = [rank for rank, own in samples.items() if own[0].frames != own[-1].frames]
-    if 2 * len(moved) > len(samples) or _one_passed_a_collective(samples):
+    if 2 * len(moved) > len(samples) or _one_passed_a_collective(samples, moved):
         return True
     counts = defaultdict(set)
     for launches in observed.launches:
@@ -27,7 +27,7 @@ def is_moving(observed: Observed) -> bool:
     return is_asked_twice and any(len(seen) > 1 for seen in counts.values())
 
 
-def _one_passed_a_collective(samples: dict[int, list[Stack]]) -> bool:
+def _one_passed_a_collective(samples: dict[int, list[Stack]], moved: list[int]) -> bool:
     """A hang lets no rank into or out of the call in which others wait."""
     # Another rank must be seen there too, since c10d also has calls that wait for nobody.
     seen_at = Counter(
@@ -36,10 +36,7 @@ def _one_passed_a_collective(samples: dict[int, list[Stack]]) -> bool:
         for frame in {stack.frames[0] for stack in own}
         if frame[1].endswith(_WAITING_FILES)
     )
-    return any(
-        own[0].frames != own[-1].frames and any(seen_at[stack.frames[0]] > 1 for stack in own)
-        for own in samples.values()
-    )
+    return any(seen_at[stack.frames[0]] > 1 for rank in moved for stack in samples[rank])
 
 
 def _samples(observed: Observed) -> dict[int, list[Stack]]:
