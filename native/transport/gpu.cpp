@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda_api.h"
+#include "../cuda_api.h"
 
 namespace gpupath::transport {
 namespace {

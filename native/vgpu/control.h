@@ -33,6 +33,8 @@ void gpupath_observe(const GpupathObserver* observer);
 const GpupathObserver* gpupath_observer();
 // Whether all of a GPU's memory holds its bytes. In a simulation only small tensors do.
 bool gpupath_has_real_memory();
+// Whether work runs after its launch has returned. Only that work may then touch a GPU's memory.
+bool gpupath_runs_late();
 
 // Host work. An outer operator is called by Python or autograd, an inner one by an operator.
 void gpupath_count_operator(const char* name, bool outer);

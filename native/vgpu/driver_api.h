@@ -25,6 +25,8 @@ enum Status : int {
   CUDA_ERROR_NOT_READY = 600,
   CUDA_ERROR_NOT_SUPPORTED = 801,
   CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED = 900,
+  CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
+  CUDA_ERROR_TIMEOUT = 909,
 };
 
 enum DeviceAttribute : int {
@@ -80,6 +82,9 @@ enum PointerAttribute : int {
 enum MemoryType : int { kPageable = 0, CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE = 2 };
 
 constexpr int kCudaVersion = 13000;
+constexpr uint64_t CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2;
+constexpr unsigned CU_STREAM_NON_BLOCKING = 1;
+constexpr int CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3;
 
 // Handles are pointers to these.
 struct Context;
@@ -107,6 +112,11 @@ struct AllocationPropertiesHead {
   int type;
   int requestedHandleTypes;
   Location location;
+};
+
+struct AccessDescription {
+  Location location;
+  int flags;
 };
 
 struct LaunchConfig {
@@ -174,6 +184,8 @@ VGPU_API Status cuModuleGetFunction(Function** function, void* module, const cha
 VGPU_API Status cuFuncGetAttribute(int* value, FunctionAttribute attribute, Function* function);
 VGPU_API Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* function,
                                                             int threads, size_t shared_bytes);
+VGPU_API Status cuLaunchKernel(Function* function, unsigned, unsigned, unsigned, unsigned, unsigned,
+                               unsigned, unsigned, Stream* stream, void** arguments, void** extra);
 VGPU_API Status cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments,
                                  void** extra);
 VGPU_API Status cuLaunchHostFunc(Stream* stream, HostFunction function, void* data);

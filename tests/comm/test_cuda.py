@@ -13,7 +13,7 @@ from gpupath.vgpu.build import build_for
 from gpupath.vgpu.environment import OBSERVER, virtual_gpu_environment
 from gpupath.vgpu.interpreter import inspect_interpreter
 
-DECLARED = Path(__file__).parents[2] / "native" / "transport" / "cuda_api.h"
+DECLARED = Path(__file__).parents[2] / "native" / "cuda_api.h"
 
 
 @pytest.fixture(scope="module")

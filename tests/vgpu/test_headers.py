@@ -34,7 +34,8 @@ STRUCTURES = {
 }
 # By CUDA's major, what its oldest wheels do not declare. The driver is always that of CUDA 13.
 ABSENT = {
-    13: re.compile("cudaProfiler|cuStreamWriteValue32$"),  # Only its second version is there.
+    # Two have only their second versions there, and per-thread calls have no names of their own.
+    13: re.compile("cudaProfiler|cu(StreamWriteValue32|GetProcAddress)$|.*_ptsz"),
     12: re.compile("cudaProfiler|cu[A-Z]|CUDA_R_4F|nccl(AlltoAll|Gather|Scatter)"),
 }
 # Ours may leave out trailing parameters. The rest must travel in the same registers.

@@ -21,9 +21,11 @@ constexpr uintptr_t kTop = uintptr_t{48} << 40;
 constexpr uintptr_t kBottom = uintptr_t{32} << 40;
 
 // A refusal here is this machine's, and must not look like a full GPU.
-void map_or_exit(void* pointer, size_t bytes, int protection, int flags, int file) {
+void map_or_exit(void* pointer, size_t bytes, int protection, int flags, int file,
+                 size_t offset = 0) {
   flags |= file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
-  if (mmap(pointer, bytes, protection, flags, file, 0) != MAP_FAILED) return;
+  if (mmap(pointer, bytes, protection, flags, file, static_cast<off_t>(offset)) != MAP_FAILED)
+    return;
   std::perror(
       "gpupath: GPU memory is address space that is never touched, and this machine refuses it. "
       "Lift `ulimit -v`, `ulimit -d` or strict overcommit, and use --host-memory as the cap. mmap");
@@ -37,12 +39,9 @@ std::map<char*, Range>& ranges() {
   return *instance;
 }
 
-std::pair<char* const, Range>* range_at(const void* pointer) {
-  char* const address = static_cast<char*>(const_cast<void*>(pointer));
-  auto after = ranges().upper_bound(address);
-  if (after == ranges().begin()) return nullptr;
-  auto& found = *--after;
-  return address < found.first + found.second.bytes ? &found : nullptr;
+std::map<char*, Mapping>& mappings() {
+  static auto* instance = new std::map<char*, Mapping>;
+  return *instance;
 }
 
 size_t whole_pages(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
@@ -63,31 +62,60 @@ Status reserve(void** pointer, size_t bytes) {
 
 bool unreserve(void* pointer) {
   const auto range = ranges().extract(static_cast<char*>(pointer));
-  if (!range.empty()) munmap(pointer, range.mapped().bytes);
-  return !range.empty();
+  if (range.empty()) return false;
+  munmap(pointer, range.mapped().bytes);
+  mappings().erase(range.key());
+  return true;
 }
 
-Status make_backing(Backing& made, size_t bytes, int device) {
-  if (bytes > static_cast<size_t>(sheet().memory_bytes) ||
-      !hold("allocations", static_cast<int64_t>(bytes), device)) {
-    return CUDA_ERROR_OUT_OF_MEMORY;
+std::shared_ptr<Backing> make_backing(size_t bytes, int device) {
+  if (bytes > static_cast<size_t>(sheet().memory_bytes)) return nullptr;
+  if (is_on_board()) {
+    const auto made = std::make_shared<Backing>(bytes, device);
+    made->extents = board::claim(bytes, device);
+    return made->extents.empty() ? nullptr : made;
   }
-  made = {bytes, device};
-  if (!sheet().has_real_memory) return CUDA_SUCCESS;
-  made.file = memfd_create("gpupath-vgpu", MFD_CLOEXEC);
-  if (ftruncate(made.file, static_cast<off_t>(bytes)) == 0) return CUDA_SUCCESS;
-  destroy(made);
-  return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!hold("allocations", static_cast<int64_t>(bytes), device)) return nullptr;
+  auto made = std::make_shared<Backing>(bytes, device);
+  if (!sheet().has_real_memory) return made;
+  made->file = memfd_create("gpupath-vgpu", MFD_CLOEXEC);
+  return ftruncate(made->file, static_cast<off_t>(bytes)) == 0 ? made : nullptr;
 }
 
-void destroy(const Backing& backing) {
-  if (backing.file >= 0) close(backing.file);
-  hold("allocations", -static_cast<int64_t>(backing.bytes), backing.device);
+Backing::~Backing() {  // NOLINT(bugprone-exception-escape): only a lack of host memory throws.
+  if (file >= 0) close(file);
+  if (!is_own) return;
+  if (is_on_board()) {
+    board::release(extents);
+  } else {
+    hold("allocations", -static_cast<int64_t>(bytes), device);
+  }
 }
 
-void map(void* pointer, size_t bytes, const Backing& backing, int protection) {
-  map_or_exit(pointer, bytes, protection, MAP_FIXED, backing.file);
-  madvise(pointer, bytes, MADV_NOHUGEPAGE);  // Or touching one scalar would commit 2 MiB.
+void map(void* pointer, size_t bytes, const Backing* backing, int protection) {
+  if (backing == nullptr || backing->extents.empty()) {
+    map_or_exit(pointer, bytes, protection, MAP_FIXED, backing != nullptr ? backing->file : -1);
+    madvise(pointer, bytes, MADV_NOHUGEPAGE);  // Or touching one scalar would commit 2 MiB.
+    return;
+  }
+  size_t done = 0;
+  for (const board::Extent& extent : backing->extents) {
+    const size_t part = std::min(extent.bytes, bytes - done);
+    if (part == 0) break;
+    map_or_exit(static_cast<char*>(pointer) + done, part, protection, MAP_FIXED,
+                board::memory_file(), extent.offset);
+    done += part;
+  }
+}
+
+Status place(void** pointer, const std::shared_ptr<Backing>& backing) {
+  if (const Status status = reserve(pointer, backing->bytes)) return status;
+  auto* start = static_cast<char*>(*pointer);
+  ranges()[start].is_allocation = true;
+  map(start, backing->bytes, backing.get(), PROT_READ | PROT_WRITE);
+  mappings()[start] = {
+      backing->bytes, backing, {{backing->device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}}};
+  return CUDA_SUCCESS;
 }
 
 }  // namespace vgpu

@@ -2,6 +2,7 @@
 #include "../control.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 #include <set>
 #include <unordered_map>
@@ -39,6 +40,7 @@ void report_once(const char* tag, const char* text) {
   const auto lock = lock_driver();
   static auto* reported = new std::set<std::string>;
   if (!reported->insert(text).second) return;
+  if (is_on_board()) std::fprintf(stderr, "gpupath: virtual GPU: %s: %s\n", tag, text);
   recorder().remark(json::array(tag, text));
   recorder().flush();  // The caller may well abort.
 }
@@ -65,6 +67,8 @@ void gpupath_observe(const GpupathObserver* new_observer) { observer = new_obser
 const GpupathObserver* gpupath_observer() { return observer; }
 
 bool gpupath_has_real_memory() { return sheet().has_real_memory; }
+
+bool gpupath_runs_late() { return is_on_board(); }
 
 void gpupath_count_operator(const char* name, bool outer) {
   if (is_python_set_aside()) return;

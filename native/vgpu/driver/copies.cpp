@@ -1,8 +1,11 @@
 // Copies and fills. All are recorded; the small ones happen, and with real memory all do.
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "../control.h"
 #include "../json.h"
+#include "address_space.h"
 #include "device.h"
 #include "memory.h"
 #include "peers.h"
@@ -22,10 +25,60 @@ bool is_real(size_t bytes) {
   return bytes <= (observer != nullptr ? observer->real_copy_limit_bytes() : kUnobservedLimitBytes);
 }
 
+// The bytes from `pointer` on that lie together in physical memory. Going there directly spares
+// the page faults of each new mapping. Any other address stays as it is, and faults if it should.
+std::span<char> physical(const char* pointer) {
+  const auto lock = lock_driver();
+  const auto* mapping = entry_at(mappings(), pointer);
+  const auto is_full = [](auto access) {
+    return access.second == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  };
+  if (mapping != nullptr && std::ranges::any_of(mapping->second.access, is_full)) {
+    size_t offset = pointer - mapping->first;
+    const size_t mapped = mapping->second.bytes - offset;
+    for (const board::Extent& extent : mapping->second.backing->extents) {
+      if (offset < extent.bytes) {
+        return {board::physical_memory() + extent.offset + offset,
+                std::min(mapped, extent.bytes - offset)};
+      }
+      offset -= extent.bytes;
+    }
+  }
+  return {const_cast<char*>(pointer), PTRDIFF_MAX};
+}
+
+void copy(char* to, const char* from, size_t bytes) {
+  for (size_t done = 0; done < bytes;) {
+    const std::span<char> target = physical(to + done);
+    const std::span<char> source = physical(from + done);
+    const size_t part = std::min({bytes - done, target.size(), source.size()});
+    std::memmove(target.data(), source.data(), part);
+    done += part;
+  }
+}
+
+Status copy_late(void* to, const void* from, size_t bytes, Stream* stream) {
+  auto lock = lock_driver();
+  const MemoryType source = memory_type(from);
+  const MemoryType target = memory_type(to);
+  const bool is_inward = target == CU_MEMORYTYPE_DEVICE;
+  std::optional<Crossing> crossing;
+  if (is_inward != (source == CU_MEMORYTYPE_DEVICE)) {
+    const auto* mapping = entry_at(mappings(), is_inward ? to : from);
+    crossing = {mapping != nullptr ? mapping->second.backing->device : 0, is_inward, bytes};
+  }
+  const bool blocks = (source == kPageable || target == kPageable) && !resolve(stream).capture;
+  lock.unlock();
+  const auto work = [=] { copy(static_cast<char*>(to), static_cast<const char*>(from), bytes); };
+  submit_late(stream, work, crossing);
+  return blocks ? cuStreamSynchronize(stream) : CUDA_SUCCESS;
+}
+
 }  // namespace
 
 VGPU_API Status cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
   if (bytes == 0) return CUDA_SUCCESS;
+  if (is_on_board()) return copy_late(to, from, bytes, stream);
   const auto lock = lock_driver();
   const MemoryType source = memory_type(from);
   const MemoryType target = memory_type(to);
@@ -50,6 +103,10 @@ VGPU_API Status cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* 
 
 VGPU_API Status cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
   if (bytes == 0) return CUDA_SUCCESS;
+  if (is_on_board()) {
+    submit_late(stream, [=] { std::memset(to, value, bytes); });
+    return CUDA_SUCCESS;
+  }
   if (is_real(bytes)) std::memset(to, value, bytes);
   gpupath_submit(stream, "memset", json::fields(bytes).c_str());
   return CUDA_SUCCESS;

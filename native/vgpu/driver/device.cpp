@@ -9,12 +9,14 @@
 
 #include "../control.h"
 #include "../driver_api.h"
+#include "address_space.h"
 #include "recorder.h"
 
 namespace vgpu {
 
 struct Context {
   bool is_active;
+  std::shared_ptr<Backing> memory;  // On a board.
 };
 
 namespace {
@@ -26,7 +28,7 @@ constexpr int kBusWidthBits = 5120;
 constexpr int64_t kStackBytes = 1024;
 constexpr int64_t kContextBaseBytes = int64_t{320} << 20;
 
-std::array<Context, kMaxDevices> contexts;
+auto& contexts = *new std::array<Context, kMaxDevices>{};
 thread_local Context* current = nullptr;
 
 struct Architecture {
@@ -50,12 +52,23 @@ const Architecture& architecture() {
   return *found;
 }
 
-const char* setting(const char* name) {
+const char* setting(const char* name, const char* otherwise = "0") {
   const char* value = std::getenv(name);
-  return value != nullptr ? value : "0";
+  return value != nullptr ? value : otherwise;
 }
 
 bool exists(int device) { return device >= 0 && device < sheet().count; }
+
+bool find_room_for_context(int device) {
+  if (is_on_board()) {
+    std::shared_ptr<Backing>& memory = contexts[device].memory;
+    if (sheet().context_bytes == 0 || memory) return true;
+    return (memory = make_backing(whole_pages(sheet().context_bytes), device)) != nullptr;
+  }
+  const int64_t threads = int64_t{sheet().sms} * architecture().threads_per_sm;
+  static const bool fits = gpupath_hold("context", kContextBaseBytes + threads * kStackBytes);
+  return fits;
+}
 
 }  // namespace
 
@@ -70,6 +83,9 @@ const DeviceSheet& sheet() {
       .hbm_gb_per_s = std::stoi(setting("GPUPATH_VGPU_HBM_GB_PER_S")),
       .power_limit_w = std::stoi(setting("GPUPATH_VGPU_POWER_LIMIT_W")),
       .has_real_memory = std::stoi(setting("GPUPATH_VGPU_REAL_MEMORY")) != 0,
+      .board = setting("GPUPATH_VGPU_BOARD", ""),
+      .link_bytes_per_s = std::stod(setting("GPUPATH_VGPU_LINK_BYTES_PER_S")),
+      .context_bytes = std::stoll(setting("GPUPATH_VGPU_CONTEXT_BYTES")),
   };
   return *instance;
 }
@@ -169,15 +185,23 @@ VGPU_API Status cuDeviceTotalMem_v2(size_t* bytes, int /*device*/) {
 VGPU_API Status cuDevicePrimaryCtxRetain(Context** context, int device) {
   if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
   const auto lock = lock_driver();
-  const int64_t threads = int64_t{sheet().sms} * architecture().threads_per_sm;
-  static const bool fits = gpupath_hold("context", kContextBaseBytes + threads * kStackBytes);
-  if (!fits) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!find_room_for_context(device)) return CUDA_ERROR_OUT_OF_MEMORY;
   *context = &contexts[device];
   (*context)->is_active = true;
   return CUDA_SUCCESS;
 }
 
 VGPU_HARMLESS(cuDevicePrimaryCtxRelease_v2)
+VGPU_HARMLESS(cuCtxEnablePeerAccess)
+
+// What cuMemAlloc made would go with the context, and here it would stay.
+VGPU_API Status cuDevicePrimaryCtxReset_v2(int device) {
+  if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+  if (!is_on_board()) return refuse(__func__);
+  const auto lock = lock_driver();
+  contexts[device] = {};
+  return CUDA_SUCCESS;
+}
 
 VGPU_API Status cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   if (!exists(device)) return CUDA_ERROR_INVALID_DEVICE;

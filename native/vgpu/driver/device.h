@@ -16,9 +16,14 @@ struct DeviceSheet {
   int power_limit_w;
   // Each GPU then has its own, all of it holds its bytes, and every copy is made.
   bool has_real_memory;
+  // If set, the file by which processes share the GPUs. Their work then runs late.
+  std::string board;
+  double link_bytes_per_s;  // On a board, of each direction. 0 is unpaced.
+  int64_t context_bytes;    // On a board.
 };
 
 const DeviceSheet& sheet();
+inline bool is_on_board() { return !sheet().board.empty(); }
 int attribute_value(int attribute);
 int current_device();
 

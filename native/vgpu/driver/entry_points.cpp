@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "../control.h"
 #include "../driver_api.h"
 #include "recorder.h"
 
@@ -23,19 +22,14 @@ std::vector<std::string>& stand_in_names() {
   return *names;
 }
 
-Status refuse(const char* call) {
-  gpupath_refuse(call);
-  return CUDA_ERROR_NOT_SUPPORTED;
-}
-
-__attribute__((noinline)) Status refuse(size_t index) {
+__attribute__((noinline)) Status refuse_stand_in(size_t index) {
   const auto lock = lock_driver();
   return refuse(stand_in_names()[index].c_str());
 }
 
 template <size_t... Index>
 constexpr auto make_stand_ins(std::index_sequence<Index...>) {
-  return std::array<Status (*)(), kStandIns>{[] { return refuse(Index); }...};
+  return std::array<Status (*)(), kStandIns>{[] { return refuse_stand_in(Index); }...};
 }
 
 void* stand_in_for(const char* name) {
@@ -48,13 +42,17 @@ void* stand_in_for(const char* name) {
   return reinterpret_cast<void*>(kFunctions[index]);
 }
 
-void* implementation_of(const std::string& name) {
+void* implementation_of(const std::string& name, int version, uint64_t flags) {
   static void* const self = [] {
     Dl_info library{};
     dladdr(reinterpret_cast<void*>(&stand_in_names), &library);
     return dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD);
   }();
-  // Each function is exported once, under the name of its newest signature.
+  if (name == "cuGetProcAddress" && version < 12000) return dlsym(self, name.c_str());
+  if (flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) {
+    if (void* function = dlsym(self, (name + "_ptsz").c_str())) return function;
+  }
+  // Any other function is exported once, under the name of its newest signature.
   for (const char* suffix : {"_v3", "_v2", ""}) {
     if (void* function = dlsym(self, (name + suffix).c_str())) return function;
   }
@@ -77,6 +75,9 @@ constexpr Error kErrors[] = {
     {CUDA_ERROR_NOT_FOUND, "CUDA_ERROR_NOT_FOUND", "named symbol not found"},
     {CUDA_ERROR_NOT_READY, "CUDA_ERROR_NOT_READY", "device not ready"},
     {CUDA_ERROR_NOT_SUPPORTED, "CUDA_ERROR_NOT_SUPPORTED", "not supported by the virtual GPU"},
+    {CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+     "operation failed due to a previous error during capture"},
+    {CUDA_ERROR_TIMEOUT, "CUDA_ERROR_TIMEOUT", "wait operation timed out"},
     {CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
      "operation not permitted when stream is capturing"},
 };
@@ -89,17 +90,19 @@ Status describe(Status status, const char* Error::* field, const char** out) {
 
 }  // namespace
 
-VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int /*version*/,
-                                    uint64_t /*flags*/, int* found) {
-  *function = implementation_of(name);
+VGPU_API Status cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t flags,
+                                    int* found) {
+  *function = implementation_of(name, version, flags);
   if (*function == nullptr) *function = stand_in_for(name);
   if (found != nullptr) *found = *function != nullptr ? 0 : 1;  // 0 is success.
   return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+VGPU_API Status cuGetProcAddress(const char* name, void** function, int version, uint64_t flags) {
+  return cuGetProcAddress_v2(name, function, version, flags, nullptr);
+}
+
 // PyTorch 2.7 insists on finding these in this library itself, though it seldom calls them.
-VGPU_API Status cuMemExportToShareableHandle() { return refuse(__func__); }
-VGPU_API Status cuMemImportFromShareableHandle() { return refuse(__func__); }
 VGPU_API Status cuMemsetD32Async() { return refuse(__func__); }
 VGPU_API Status cuStreamWriteValue32() { return refuse(__func__); }
 

@@ -1,11 +1,28 @@
 // CUDA graphs, made by stream capture. A launch records the captured commands again, with the
 // host work of one launch.
 #include <map>
+#include <set>
+#include <utility>
 
+#include "device.h"
+#include "queues.h"
 #include "recorder.h"
 #include "streams.h"
 
 namespace vgpu {
+namespace {
+
+std::set<Graph*>& captures() {
+  static auto* instance = new std::set<Graph*>;
+  return *instance;
+}
+
+}  // namespace
+
+bool break_captures() {
+  for (Graph* graph : captures()) graph->is_broken = true;
+  return !captures().empty();
+}
 
 VGPU_API Status cuStreamBeginCapture_v2(Stream* stream, int /*mode*/) {
   const auto lock = lock_driver();
@@ -15,6 +32,7 @@ VGPU_API Status cuStreamBeginCapture_v2(Stream* stream, int /*mode*/) {
   if (origin.capture != nullptr) return CUDA_ERROR_ILLEGAL_STATE;
   origin.capture =
       new Graph{.id = ++last_id, .origin_stream_id = origin.id, .capturing = {&origin}};
+  captures().insert(origin.capture);
   return CUDA_SUCCESS;
 }
 
@@ -23,7 +41,10 @@ VGPU_API Status cuStreamEndCapture(Stream* stream, Graph** graph) {
   *graph = resolve(stream).capture;
   if (*graph == nullptr) return CUDA_ERROR_ILLEGAL_STATE;
   for (Stream* member : (*graph)->capturing) member->capture = nullptr;
-  return CUDA_SUCCESS;
+  captures().erase(*graph);
+  if (!(*graph)->is_broken) return CUDA_SUCCESS;
+  delete std::exchange(*graph, nullptr);
+  return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
 VGPU_API Status cuStreamGetCaptureInfo_v3(Stream* stream, int* capturing, uint64_t* id,
@@ -63,6 +84,7 @@ VGPU_API Status cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, ui
 }
 
 VGPU_API Status cuGraphLaunch(Graph* executable, Stream* stream) {
+  if (is_on_board()) queues::await_room();
   const auto lock = lock_driver();
   start_driving_clock();
   recorder().count_launch();

@@ -2,6 +2,7 @@
 // twin.
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -11,12 +12,14 @@
 #include "../driver_api.h"
 #include "device.h"
 #include "recorder.h"
+#include "streams.h"
 
 namespace vgpu {
 
 struct Function {
   std::string name;
   void (*twin)(void** arguments) = nullptr;
+  size_t argument_words = 0;
 };
 
 namespace {
@@ -55,6 +58,23 @@ Status launch(const Function* function, Stream* stream) {
   if (const GpupathObserver* observer = gpupath_observer()) {
     observer->launched(stream, function->name.c_str(), gemm ? &*gemm : nullptr);
   }
+  return CUDA_SUCCESS;
+}
+
+// Arguments of unknown size cannot be kept for later, so then the launch waits for its kernel.
+Status run_twin_late(const Function& function, Stream* stream, void** arguments) {
+  const auto twin = function.twin;
+  if (function.argument_words == 0) {
+    submit_late(stream, [=] { twin(arguments); });
+    return cuStreamSynchronize(stream);
+  }
+  std::vector<uint64_t> words(function.argument_words);
+  for (size_t i = 0; i < words.size(); ++i) std::memcpy(&words[i], arguments[i], sizeof words[i]);
+  submit_late(stream, [twin, words]() mutable {
+    std::vector<void*> kept(words.size());
+    for (size_t i = 0; i < words.size(); ++i) kept[i] = &words[i];
+    twin(kept.data());
+  });
   return CUDA_SUCCESS;
 }
 
@@ -112,8 +132,10 @@ VGPU_API Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Functio
 VGPU_API Status cuLaunchKernel(Function* function, unsigned, unsigned, unsigned, unsigned, unsigned,
                                unsigned, unsigned, Stream* stream, void** arguments, void**) {
   const Status status = launch(function, stream);
-  if (status == CUDA_SUCCESS && function->twin != nullptr) function->twin(arguments);
-  return status;
+  if (status != CUDA_SUCCESS || function->twin == nullptr) return status;
+  if (is_on_board()) return run_twin_late(*function, stream, arguments);
+  function->twin(arguments);
+  return CUDA_SUCCESS;
 }
 
 // With real memory, `twin` then does the kernel's work at each launch.
@@ -121,6 +143,11 @@ VGPU_API Status gpupath_run_on_host(Function* function, void (*twin)(void** argu
   const auto lock = lock_driver();
   if (sheet().has_real_memory) function->twin = twin;
   return CUDA_SUCCESS;
+}
+
+// The kernel takes `count` arguments of 8 bytes each.
+VGPU_API void gpupath_declare_arguments(Function* function, size_t count) {
+  function->argument_words = count;
 }
 
 VGPU_API Status cuLaunchCooperativeKernel(Function* function, unsigned, unsigned, unsigned,
@@ -134,9 +161,12 @@ VGPU_API Status cuLaunchKernelEx(const LaunchConfig* config, Function* function,
   return launch(function, config->hStream);
 }
 
-// Values are ready as soon as their work is queued, so the function need not wait.
-VGPU_API Status cuLaunchHostFunc(Stream* /*stream*/, HostFunction function, void* data) {
-  function(data);
+VGPU_API Status cuLaunchHostFunc(Stream* stream, HostFunction function, void* data) {
+  if (is_on_board()) {
+    submit_late(stream, [=] { function(data); });
+  } else {
+    function(data);  // Values are ready as soon as their work is queued.
+  }
   return CUDA_SUCCESS;
 }
 

@@ -1,13 +1,11 @@
-// Virtual memory, and memory that another process maps.
+// Virtual memory, by CUDA's rules, and memory that another process maps.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
-#include <set>
 #include <string>
 
-#include "../control.h"
 #include "address_space.h"
 #include "device.h"
 #include "recorder.h"
@@ -15,28 +13,42 @@
 namespace vgpu {
 namespace {
 
-struct Mappings {
-  uint64_t last_handle = 0;
-  std::map<uint64_t, Backing> backings;
-  std::set<void*> mapped;
-};
-
-Mappings& mappings() {
-  static auto* instance = new Mappings;
+std::map<uint64_t, std::shared_ptr<Backing>>& handles() {
+  static auto* instance = new std::map<uint64_t, std::shared_ptr<Backing>>;
   return *instance;
+}
+
+uint64_t new_handle(std::shared_ptr<Backing> backing) {
+  static uint64_t last = 0;
+  handles()[++last] = std::move(backing);
+  return last;
+}
+
+bool overlaps_mapping(char* start, size_t bytes) {
+  const auto next = mappings().lower_bound(start);
+  return entry_at(mappings(), start) || (next != mappings().end() && next->first < start + bytes);
+}
+
+// The mappings that make up a span exactly. None if it has a hole, or cuts one.
+std::vector<char*> whole_mappings(char* start, size_t bytes) {
+  std::vector<char*> found;
+  char* next = start;
+  while (next < start + bytes && mappings().contains(next)) {
+    found.push_back(next);
+    next += mappings()[next].bytes;
+  }
+  if (next != start + bytes) found.clear();
+  return found;
 }
 
 struct Shared {
   pid_t owner;
-  Backing backing;
+  int file;
+  int device;
+  size_t bytes;
 };
 
 static_assert(sizeof(Shared) <= sizeof(IpcHandle));
-
-Status refuse(const char* call) {
-  gpupath_refuse(call);
-  return CUDA_ERROR_NOT_SUPPORTED;
-}
 
 }  // namespace
 
@@ -52,93 +64,135 @@ VGPU_API Status cuMemAddressReserve(void** pointer, size_t bytes, size_t /*align
   return reserve(pointer, whole_pages(bytes));
 }
 
-VGPU_API Status cuMemAddressFree(void* pointer, size_t /*bytes*/) {
+VGPU_API Status cuMemAddressFree(char* pointer, size_t bytes) {
   const auto lock = lock_driver();
-  return unreserve(pointer) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  const bool is_freed = !overlaps_mapping(pointer, bytes) && unreserve(pointer);
+  return is_freed ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 VGPU_API Status cuMemCreate(uint64_t* handle, size_t bytes,
                             const AllocationPropertiesHead* properties, uint64_t /*flags*/) {
   const auto lock = lock_driver();
-  if (bytes % kPageBytes != 0) return CUDA_ERROR_INVALID_VALUE;
+  if (bytes == 0 || bytes % kPageBytes != 0) return CUDA_ERROR_INVALID_VALUE;
   const int device = properties->location.id;
   if (device < 0 || device >= sheet().count) return CUDA_ERROR_INVALID_DEVICE;
-  Backing made;
-  if (const Status status = make_backing(made, bytes, device)) return status;
-  mappings().backings[*handle = ++mappings().last_handle] = made;
+  auto made = make_backing(bytes, device);
+  if (!made) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = new_handle(std::move(made));
   return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuMemRelease(uint64_t handle) {
   const auto lock = lock_driver();
-  const auto released = mappings().backings.extract(handle);
-  if (released.empty()) return CUDA_ERROR_INVALID_VALUE;
-  destroy(released.mapped());
-  return CUDA_SUCCESS;
+  return handles().erase(handle) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 // As on a GPU, the memory cannot be touched until access to it is set.
-VGPU_API Status cuMemMap(void* pointer, size_t bytes, size_t offset, uint64_t handle,
+VGPU_API Status cuMemMap(char* pointer, size_t bytes, size_t offset, uint64_t handle,
                          uint64_t /*flags*/) {
   const auto lock = lock_driver();
-  auto* range = range_at(pointer);
-  const auto found = mappings().backings.find(handle);
-  if (range == nullptr || found == mappings().backings.end() || offset != 0 ||
-      bytes > found->second.bytes || !mappings().mapped.insert(pointer).second) {
+  const auto* range = entry_at(ranges(), pointer);
+  const auto found = handles().find(handle);
+  if (range == nullptr || found == handles().end() || offset != 0 || bytes == 0 ||
+      bytes > found->second->bytes || bytes % kPageBytes != 0 ||
+      (pointer - range->first) % kPageBytes != 0 ||
+      pointer + bytes > range->first + range->second.bytes || overlaps_mapping(pointer, bytes)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  range->second.backing.device = found->second.device;
-  map(pointer, bytes, found->second, PROT_NONE);
+  mappings()[pointer] = {bytes, found->second};
+  map(pointer, bytes, found->second.get(), PROT_NONE);
   return CUDA_SUCCESS;
 }
 
-VGPU_API Status cuMemSetAccess(void* pointer, size_t bytes) {
+VGPU_API Status cuMemSetAccess(char* pointer, size_t bytes, const AccessDescription* wanted,
+                               size_t count) {
   const auto lock = lock_driver();
-  if (!mappings().mapped.contains(pointer)) return CUDA_ERROR_INVALID_VALUE;
-  mprotect(pointer, bytes, PROT_READ | PROT_WRITE);
+  const std::vector<char*> starts = whole_mappings(pointer, bytes);
+  for (char* start : starts) {
+    Mapping& mapping = mappings()[start];
+    for (size_t i = 0; i < count; ++i) mapping.access[wanted[i].location.id] = wanted[i].flags;
+    int protection = PROT_NONE;
+    for (const auto& [device, flags] : mapping.access) protection |= flags;
+    static_assert(CU_MEM_ACCESS_FLAGS_PROT_READWRITE == (PROT_READ | PROT_WRITE));
+    mprotect(start, mapping.bytes, protection);
+  }
+  return starts.empty() ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+VGPU_API Status cuMemGetAccess(uint64_t* flags, const Location* location, const void* pointer) {
+  const auto lock = lock_driver();
+  auto* mapping = entry_at(mappings(), pointer);
+  if (mapping == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  *flags = mapping->second.access[location->id];
   return CUDA_SUCCESS;
 }
 
-VGPU_API Status cuMemUnmap(void* pointer, size_t bytes) {
+VGPU_API Status cuMemUnmap(char* pointer, size_t bytes) {
   const auto lock = lock_driver();
-  if (range_at(pointer) == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  std::set<void*>& mapped = mappings().mapped;
-  mapped.erase(mapped.lower_bound(pointer),
-               mapped.lower_bound(static_cast<char*>(pointer) + bytes));
-  map(pointer, bytes, {}, PROT_NONE);
+  const std::vector<char*> starts = whole_mappings(pointer, bytes);
+  if (starts.empty()) return CUDA_ERROR_INVALID_VALUE;
+  map(pointer, bytes, nullptr, PROT_NONE);
+  for (char* start : starts) mappings().erase(start);
+  return CUDA_SUCCESS;
+}
+
+// The descriptor is that of a list of the memory's extents.
+VGPU_API Status cuMemExportToShareableHandle(int* file, uint64_t handle) {
+  if (!is_on_board()) return refuse(__func__);
+  const auto lock = lock_driver();
+  const auto found = handles().find(handle);
+  if (found == handles().end()) return CUDA_ERROR_INVALID_VALUE;
+  const std::vector<board::Extent>& extents = found->second->extents;
+  *file = memfd_create("gpupath-vgpu-export", MFD_CLOEXEC);
+  const bool is_written = write(*file, extents.data(), extents.size() * sizeof extents[0]) > 0;
+  return is_written ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+VGPU_API Status cuMemImportFromShareableHandle(uint64_t* handle, intptr_t file) {
+  if (!is_on_board()) return refuse(__func__);
+  const auto lock = lock_driver();
+  auto backing = std::make_shared<Backing>(0, 0);
+  backing->is_own = false;
+  board::Extent next{};
+  for (off_t at = 0; pread(static_cast<int>(file), &next, sizeof next, at) > 0; at += sizeof next) {
+    backing->extents.push_back(next);
+    backing->bytes += next.bytes;
+    backing->device = static_cast<int>(next.offset / sheet().memory_bytes);
+  }
+  if (backing->bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  *handle = new_handle(std::move(backing));
   return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuIpcGetMemHandle(IpcHandle* handle, void* pointer) {
-  if (!sheet().has_real_memory) return refuse(__func__);
+  if (!sheet().has_real_memory || is_on_board()) return refuse(__func__);
   const auto lock = lock_driver();
-  const auto* range = range_at(pointer);
-  if (range == nullptr || range->second.backing.file < 0) return CUDA_ERROR_INVALID_VALUE;
-  const Shared shared{getpid(), range->second.backing};
+  const auto* range = entry_at(ranges(), pointer);
+  if (range == nullptr || !range->second.is_allocation) return CUDA_ERROR_INVALID_VALUE;
+  const Backing& backing = *mappings().at(range->first).backing;
+  const Shared shared{getpid(), backing.file, backing.device, backing.bytes};
   *handle = {};
   std::memcpy(handle->reserved, &shared, sizeof shared);
   return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuIpcOpenMemHandle_v2(void** pointer, IpcHandle handle, unsigned /*flags*/) {
-  if (!sheet().has_real_memory) return refuse(__func__);
+  if (!sheet().has_real_memory || is_on_board()) return refuse(__func__);
   const auto lock = lock_driver();
   Shared shared{};
   std::memcpy(&shared, handle.reserved, sizeof shared);
-  auto& [owner, backing] = shared;
-  const std::string path = "/proc/" + std::to_string(owner) + "/fd/" + std::to_string(backing.file);
-  backing.file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (backing.file < 0) return CUDA_ERROR_INVALID_HANDLE;
-  const Status status = reserve(pointer, backing.bytes);
-  if (status == CUDA_SUCCESS) {
-    map(*pointer, backing.bytes, backing, PROT_READ | PROT_WRITE);
-    range_at(*pointer)->second.backing.device = backing.device;
-  }
-  close(backing.file);
-  return status;
+  const std::string path =
+      "/proc/" + std::to_string(shared.owner) + "/fd/" + std::to_string(shared.file);
+  const auto backing = std::make_shared<Backing>(shared.bytes, shared.device);
+  backing->is_own = false;
+  backing->file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  return backing->file >= 0 ? place(pointer, backing) : CUDA_ERROR_INVALID_HANDLE;
 }
 
-VGPU_API Status cuIpcCloseMemHandle(void* pointer) { return cuMemAddressFree(pointer, 0); }
+VGPU_API Status cuIpcCloseMemHandle(void* pointer) {
+  const auto lock = lock_driver();
+  return unreserve(pointer) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 
 // There is no DMA-BUF to give. A NIC can register the memory by its address.
 VGPU_API Status cuMemGetHandleForAddressRange() { return CUDA_ERROR_NOT_SUPPORTED; }

@@ -9,6 +9,7 @@
 #include "address_space.h"
 #include "device.h"
 #include "recorder.h"
+#include "streams.h"
 
 namespace vgpu {
 namespace {
@@ -38,51 +39,60 @@ bool is_pinned(const void* pointer) {
 }  // namespace
 
 bool hold(const std::string& holder, int64_t bytes, int device) {
+  if (is_on_board()) return true;  // All of a board's memory is for programs to allocate.
   if (used_bytes(device) + bytes > sheet().memory_bytes) return false;
   used_bytes(device) += bytes;
   recorder().remark(json::array("held", holder, memory().held[holder] += bytes));
   return true;
 }
 
+size_t free_bytes_of(int device) {
+  return is_on_board() ? board::free_bytes(device) : sheet().memory_bytes - used_bytes(device);
+}
+
 MemoryType memory_type(const void* pointer) {
-  if (range_at(pointer) != nullptr) return CU_MEMORYTYPE_DEVICE;
+  if (entry_at(ranges(), pointer) != nullptr) return CU_MEMORYTYPE_DEVICE;
   return is_pinned(pointer) ? CU_MEMORYTYPE_HOST : kPageable;
 }
 
 VGPU_API Status cuMemGetInfo_v2(size_t* free_bytes, size_t* total_bytes) {
   const auto lock = lock_driver();
   *total_bytes = sheet().memory_bytes;
-  *free_bytes = sheet().memory_bytes - used_bytes(current_device());
+  *free_bytes = free_bytes_of(current_device());
   return CUDA_SUCCESS;
 }
 
 VGPU_API Status cuMemAlloc_v2(void** pointer, size_t bytes) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   const auto lock = lock_driver();
-  Backing made;
-  if (const Status status = make_backing(made, whole_pages(bytes), current_device())) return status;
-  if (const Status status = reserve(pointer, made.bytes)) {
-    destroy(made);
-    return status;
-  }
-  range_at(*pointer)->second.backing = made;
-  map(*pointer, made.bytes, made, PROT_READ | PROT_WRITE);
-  return CUDA_SUCCESS;
+  if (bytes > static_cast<size_t>(sheet().memory_bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  const auto made = make_backing(whole_pages(bytes), current_device());
+  return made ? place(pointer, made) : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+// Freeing waits for the GPU, which is why a job that is short of memory crawls.
 VGPU_API Status cuMemFree_v2(void* pointer) {
+  if (is_on_board()) cuCtxSynchronize();
   const auto lock = lock_driver();
-  const auto* range = range_at(pointer);
-  if (range == nullptr || range->first != pointer) return CUDA_ERROR_INVALID_VALUE;
-  destroy(range->second.backing);
+  const auto range = ranges().find(static_cast<char*>(pointer));
+  if (range == ranges().end() || !range->second.is_allocation) return CUDA_ERROR_INVALID_VALUE;
   unreserve(pointer);
-  // Freeing waits for the GPU, which is why a job that is short of memory crawls.
-  return cuCtxSynchronize();
+  return is_on_board() ? CUDA_SUCCESS : cuCtxSynchronize();
+}
+
+// There are no pools. What a capture allocates stays for good, since its graph may run again.
+VGPU_API Status cuMemAllocAsync(void** pointer, size_t bytes, Stream* /*stream*/) {
+  return is_on_board() ? cuMemAlloc_v2(pointer, bytes) : refuse(__func__);
+}
+
+VGPU_API Status cuMemFreeAsync(void* pointer, Stream* stream) {
+  if (!is_on_board()) return refuse(__func__);
+  return resolve(stream).capture != nullptr ? CUDA_SUCCESS : cuMemFree_v2(pointer);
 }
 
 VGPU_API Status cuMemGetAddressRange_v2(void** base, size_t* bytes, void* pointer) {
   const auto lock = lock_driver();
-  const auto* range = range_at(pointer);
+  const auto* range = entry_at(ranges(), pointer);
   if (range == nullptr) return CUDA_ERROR_NOT_FOUND;
   if (base != nullptr) *base = range->first;
   if (bytes != nullptr) *bytes = range->second.bytes;
@@ -121,14 +131,14 @@ VGPU_API Status cuPointerGetAttribute(void* value, PointerAttribute attribute,
                                       const void* pointer) {
   const auto lock = lock_driver();
   const MemoryType type = memory_type(pointer);
-  if (type == kPageable) return CUDA_ERROR_INVALID_VALUE;
+  const auto* mapping = sheet().has_real_memory ? entry_at(mappings(), pointer) : nullptr;
+  const bool is_unmapped = is_on_board() && type == CU_MEMORYTYPE_DEVICE && mapping == nullptr;
+  if (type == kPageable || is_unmapped) return CUDA_ERROR_INVALID_VALUE;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *static_cast<int*>(value) = type; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: *static_cast<const void**>(value) = pointer; break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-      *static_cast<int*>(value) = sheet().has_real_memory && type == CU_MEMORYTYPE_DEVICE
-                                      ? range_at(pointer)->second.backing.device
-                                      : current_device();
+      *static_cast<int*>(value) = mapping ? mapping->second.backing->device : current_device();
       break;
     default: return CUDA_ERROR_NOT_SUPPORTED;
   }

@@ -11,6 +11,7 @@ namespace vgpu {
 
 // Count `bytes` more (or fewer) against a GPU's capacity. False if they do not fit.
 bool hold(const std::string& holder, int64_t bytes, int device);
+size_t free_bytes_of(int device);
 MemoryType memory_type(const void* pointer);
 
 }  // namespace vgpu

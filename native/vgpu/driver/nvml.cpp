@@ -6,6 +6,8 @@
 
 #include "../driver_api.h"
 #include "device.h"
+#include "memory.h"
+#include "recorder.h"
 
 namespace vgpu {
 
@@ -17,6 +19,11 @@ enum NvmlStatus : int {
 
 struct NvmlMemory {
   unsigned long long total, free, used;
+};
+
+struct NvmlMemory2 {
+  unsigned version;
+  unsigned long long total, reserved, free, used;
 };
 
 // A device's handle is its index plus one, so that none is null.
@@ -52,6 +59,12 @@ VGPU_API NvmlStatus nvmlDeviceGetHandleByPciBusId_v2(const char* bus_id, NvmlDev
   return nvmlDeviceGetHandleByIndex_v2(std::strtoul(colon + 1, nullptr, 16), device);
 }
 
+VGPU_API NvmlStatus nvmlDeviceGetHandleByUUID(const char* uuid, NvmlDevice* device) {
+  const char* dash = std::strrchr(uuid, '-');
+  if (dash == nullptr) return NVML_ERROR_INVALID_ARGUMENT;
+  return nvmlDeviceGetHandleByIndex_v2(std::strtoul(dash + 1, nullptr, 16), device);
+}
+
 VGPU_API NvmlStatus nvmlDeviceGetName(NvmlDevice /*device*/, char* name, unsigned length) {
   std::snprintf(name, length, "%s", sheet().name.c_str());
   return NVML_SUCCESS;
@@ -62,11 +75,18 @@ VGPU_API NvmlStatus nvmlDeviceGetUUID(NvmlDevice device, char* uuid, unsigned le
   return NVML_SUCCESS;
 }
 
-VGPU_API NvmlStatus nvmlDeviceGetMemoryInfo(NvmlDevice /*device*/, NvmlMemory* memory) {
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  cuMemGetInfo_v2(&free_bytes, &total_bytes);
+VGPU_API NvmlStatus nvmlDeviceGetMemoryInfo(NvmlDevice device, NvmlMemory* memory) {
+  const auto lock = lock_driver();
+  const size_t free_bytes = free_bytes_of(static_cast<int>(device - 1));
+  const size_t total_bytes = sheet().memory_bytes;
   *memory = {.total = total_bytes, .free = free_bytes, .used = total_bytes - free_bytes};
+  return NVML_SUCCESS;
+}
+
+VGPU_API NvmlStatus nvmlDeviceGetMemoryInfo_v2(NvmlDevice device, NvmlMemory2* memory) {
+  NvmlMemory first{};
+  nvmlDeviceGetMemoryInfo(device, &first);
+  *memory = {memory->version, first.total, 0, first.free, first.used};
   return NVML_SUCCESS;
 }
 

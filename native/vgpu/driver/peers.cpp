@@ -35,7 +35,7 @@ const std::string* peer_behind(const void* pointer) {
 // Backs a reserved range with memory that is not counted: a peer's, or with no peer this rank's.
 VGPU_API void gpupath_open_window(char* start, size_t bytes, const char* peer) {
   const auto lock = lock_driver();
-  map(start, bytes, {}, PROT_READ | PROT_WRITE);
+  map(start, bytes, nullptr, PROT_READ | PROT_WRITE);
   if (peer != nullptr) windows()[start] = {bytes, peer};
 }
 

@@ -9,6 +9,7 @@
 #include <new>
 #include <utility>
 
+#include "../control.h"
 #include "../json.h"
 
 namespace vgpu {
@@ -34,6 +35,11 @@ thread_local bool has_started_driving = false;
 }  // namespace
 
 std::unique_lock<std::recursive_mutex> lock_driver() { return std::unique_lock(driver_mutex()); }
+
+Status refuse(const char* call) {
+  gpupath_refuse(call);
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
 
 bool drives_clock() {
   // Asked until it holds, since a thread may call CUDA before it names itself.

@@ -8,12 +8,16 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "../driver_api.h"
 #include "channel.h"
 
 namespace vgpu {
 
 // One lock guards all of the driver's state. It stays held while the engine is asked.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_driver();
+
+// Reports a call that is not emulated.
+Status refuse(const char* call);
 
 // The main thread, autograd's, and any that multiplies or communicates drive the simulated clock.
 // The others, such as NCCL's watchdog or a data prefetcher, are bystanders: they work beside the

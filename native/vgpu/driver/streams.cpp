@@ -1,11 +1,16 @@
-// Streams and events. Nothing runs here: order is recorded, and the engine is asked about time.
+// Streams and events. In a simulation nothing runs: order is recorded, and the engine is asked
+// about time. On a board they lead to queues.h.
 #include "streams.h"
 
+#include <bit>
 #include <chrono>
+#include <memory>
 #include <utility>
 
 #include "../control.h"
 #include "../json.h"
+#include "device.h"
+#include "queues.h"
 #include "recorder.h"
 
 namespace vgpu {
@@ -17,6 +22,7 @@ struct Event {
   // The stream that was capturing graph `capture_id` when this was recorded in it.
   Stream* captured_in = nullptr;
   uint64_t capture_id = 0;
+  std::shared_ptr<std::atomic<int64_t>> passed_ns = {};  // On a board.
 };
 
 namespace {
@@ -30,6 +36,10 @@ constexpr std::chrono::seconds kBystanderPatience{10};
 // A bystander's wait returns at once, and it must then find the earlier events complete.
 thread_local uint64_t awaited_marker = 0;
 
+int64_t now_ns() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+}
+
 bool is_spinning() {
   static uint64_t last_activity = 0;
   static int queries = 0;
@@ -37,6 +47,14 @@ bool is_spinning() {
   queries = did_more ? 0 : queries + 1;
   last_activity = recorder().activity() + 1;  // The query that is about to be counted.
   return queries >= kSpinQueries;
+}
+
+// The lock is given up first, since the work that is waited for takes it.
+Status await_late(std::unique_lock<std::recursive_mutex>& lock,
+                  const std::vector<uint64_t>& markers) {
+  lock.unlock();
+  for (const uint64_t marker : markers) queues::await(marker);
+  return CUDA_SUCCESS;
 }
 
 Status synchronize(const std::string& event) {
@@ -55,6 +73,7 @@ bool query(Event& event) {
 
 bool is_complete(Event& event) {
   if (event.marker == 0 || event.completed_ns >= 0 || event.captured_in != nullptr) return true;
+  if (is_on_board()) return queues::is_passed(event.marker);
   if (!drives_clock()) {
     return event.marker <= awaited_marker || recorder().is_settled(event.marker) ||
            std::chrono::steady_clock::now() - event.recorded_at > kBystanderPatience;
@@ -78,9 +97,16 @@ int64_t completed_ns(Event& event) {
 }  // namespace
 
 Stream& resolve(Stream* handle) {
-  static Stream default_stream{.id = 0};
+  static Stream default_stream{.id = 0, .is_blocking = true};
+  if (handle == per_thread_stream() && is_on_board()) {
+    const auto lock = lock_driver();
+    thread_local Stream own{.id = new_stream_id(), .is_blocking = true};
+    return own;
+  }
   return reinterpret_cast<uintptr_t>(handle) <= kLastDefaultStreamName ? default_stream : *handle;
 }
+
+Stream* per_thread_stream() { return std::bit_cast<Stream*>(kLastDefaultStreamName); }
 
 int new_stream_id() {
   static int last_id = 0;
@@ -88,7 +114,7 @@ int new_stream_id() {
 }
 
 void submit(Stream* handle, Command command) {
-  if (!drives_clock() && command.marker == 0) {
+  if (!is_on_board() && !drives_clock() && command.marker == 0) {
     gpupath_notice(
         "A background thread queues GPU work. Its own time is not counted, and where its work "
         "falls depends on real time, so runs may differ a little.");
@@ -97,6 +123,8 @@ void submit(Stream* handle, Command command) {
   if (stream.capture != nullptr) {
     command.stream_id = stream.id;
     stream.capture->commands.push_back(std::move(command));
+  } else if (is_on_board()) {
+    queues::enqueue(stream, std::move(command));
   } else if (command.marker != 0) {
     recorder().emit(json::array(command.tag, stream.id, command.marker));
   } else if (command.fields.empty()) {
@@ -107,9 +135,17 @@ void submit(Stream* handle, Command command) {
   }
 }
 
-VGPU_API Status cuStreamCreateWithPriority(Stream** stream, unsigned /*flags*/, int priority) {
+void submit_late(Stream* handle, std::function<void()> work, std::optional<Crossing> crossing) {
+  queues::await_room();
   const auto lock = lock_driver();
-  *stream = new Stream{.id = new_stream_id(), .priority = priority};
+  submit(handle, {.tag = "work", .work = std::move(work), .crossing = crossing});
+}
+
+VGPU_API Status cuStreamCreateWithPriority(Stream** stream, unsigned flags, int priority) {
+  const auto lock = lock_driver();
+  *stream = new Stream{.id = new_stream_id(),
+                       .priority = priority,
+                       .is_blocking = (flags & CU_STREAM_NON_BLOCKING) == 0};
   return CUDA_SUCCESS;
 }
 
@@ -134,6 +170,8 @@ VGPU_API Status cuCtxGetStreamPriorityRange(int* least, int* greatest) {
 VGPU_API Status cuStreamQuery(Stream* stream) {
   const auto lock = lock_driver();
   if (resolve(stream).capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (is_on_board())
+    return queues::mark(resolve(stream)) == 0 ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   if (!drives_clock()) return CUDA_SUCCESS;
   Event tail{.marker = recorder().new_marker()};
   submit(stream, {.tag = "record", .marker = tail.marker});
@@ -141,13 +179,18 @@ VGPU_API Status cuStreamQuery(Stream* stream) {
 }
 
 VGPU_API Status cuStreamSynchronize(Stream* stream) {
-  const auto lock = lock_driver();
+  auto lock = lock_driver();
   if (resolve(stream).capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (is_on_board()) return await_late(lock, {queues::mark(resolve(stream))});
   return synchronize(json::array("sync_stream", resolve(stream).id));
 }
 
 VGPU_API Status cuCtxSynchronize() {
-  const auto lock = lock_driver();
+  auto lock = lock_driver();
+  if (is_on_board()) {
+    return break_captures() ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                            : await_late(lock, queues::mark_all());
+  }
   return synchronize(json::array("sync_device"));
 }
 
@@ -184,6 +227,12 @@ VGPU_API Status cuEventRecord(Event* event, Stream* stream) {
     event->capture_id = target.capture->id;
   }
   recorder().count_call();
+  if (is_on_board()) {
+    event->passed_ns = std::make_shared<std::atomic<int64_t>>();
+    const auto stamp = [passed_ns = event->passed_ns] { *passed_ns = now_ns(); };
+    submit(stream, {.tag = "record", .marker = event->marker, .work = stamp});
+    return CUDA_SUCCESS;
+  }
   submit(stream, {.tag = "record", .marker = event->marker});
   return CUDA_SUCCESS;
 }
@@ -192,14 +241,15 @@ VGPU_API Status cuEventQuery(Event* event) {
   // PyTorch asks whether it may reuse a pinned buffer. It always may, since copies happen as they
   // are queued, and asking the engine would put the two processes in lockstep.
   const GpupathObserver* observer = gpupath_observer();
-  if (observer != nullptr && observer->is_pinning_memory()) return CUDA_SUCCESS;
+  if (!is_on_board() && observer != nullptr && observer->is_pinning_memory()) return CUDA_SUCCESS;
   const auto lock = lock_driver();
   return is_complete(*event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 VGPU_API Status cuEventSynchronize(Event* event) {
-  const auto lock = lock_driver();
+  auto lock = lock_driver();
   if (event->marker == 0 || event->captured_in != nullptr) return CUDA_SUCCESS;
+  if (is_on_board()) return await_late(lock, {event->marker});
   return synchronize(json::array("sync_event", event->marker));
 }
 
@@ -207,7 +257,8 @@ VGPU_API Status cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* 
   const auto lock = lock_driver();
   if (start->marker == 0 || end->marker == 0) return CUDA_ERROR_INVALID_HANDLE;
   if (!is_complete(*start) || !is_complete(*end)) return CUDA_ERROR_NOT_READY;
-  const int64_t elapsed_ns = completed_ns(*end) - completed_ns(*start);
+  const int64_t elapsed_ns = is_on_board() ? *end->passed_ns - *start->passed_ns
+                                           : completed_ns(*end) - completed_ns(*start);
   *milliseconds = static_cast<float>(static_cast<double>(elapsed_ns) / 1e6);
   return CUDA_SUCCESS;
 }

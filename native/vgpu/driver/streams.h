@@ -2,12 +2,20 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "../driver_api.h"
 
 namespace vgpu {
+
+// A copy over a GPU's PCIe link.
+struct Crossing {
+  int device;
+  bool is_inward;
+  size_t bytes;
+};
 
 // Work for a stream. It becomes the event [tag, stream, fields], or [tag, stream, marker].
 struct Command {
@@ -16,6 +24,9 @@ struct Command {
   uint64_t marker = 0;
   int stream_id = 0;
   std::function<void()> queued = {};  // If set, it is called once the event is sent.
+  // On a board no event is sent. This is done instead, in the stream's order.
+  std::function<void()> work = {};
+  std::optional<Crossing> crossing = {};
 };
 
 // Both a captured graph and its executable form.
@@ -24,19 +35,26 @@ struct Graph {
   int origin_stream_id;
   std::vector<Command> commands = {};
   std::vector<Stream*> capturing = {};
+  bool is_broken = false;
 };
 
 struct Stream {
   int id;
   int priority = 0;
+  bool is_blocking = false;  // It and the default stream wait for each other.
   Graph* capture = nullptr;
 };
 
 // The stream behind a handle, which may be one of the names of the default stream.
 Stream& resolve(Stream* handle);
+Stream* per_thread_stream();
 int new_stream_id();
 
 // Callers hold the driver's lock.
 void submit(Stream* handle, Command command);
+// What synchronizing a context does to the captures under way. False if there are none.
+bool break_captures();
+// On a board. Callers do not hold the driver's lock.
+void submit_late(Stream* handle, std::function<void()> work, std::optional<Crossing> crossing = {});
 
 }  // namespace vgpu

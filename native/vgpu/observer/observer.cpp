@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 #include <ranges>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "describe.h"
 #include "extensions.h"
 #include "host_tensors.h"
+#include "late.h"
 #include "repeats.h"
 #include "values.h"
 
@@ -101,6 +103,7 @@ void leave(const at::RecordFunction& function, at::ObserverContext* /*context*/)
     return;
   }
   const c10::OperatorHandle op = handle_of(frame);
+  if (gpupath_runs_late()) return give_values_late(frame, op);
   const std::string description = describe_operator(frame, op.schema());
   gpupath_submit_operator(frame.stream, description.c_str(),
                           frame.is_recomputed || forward_work().is_repeat(frame, description));
@@ -125,6 +128,7 @@ void launched(void* stream, const char* kernel, const GpupathGemm* gemm) {
   frame.kernels.push_back(kernel);
   if (gemm != nullptr) frame.gemms.push_back(*gemm);
   if (&frame != &alone) return;
+  if (gpupath_runs_late()) return note_uncomputed(kernel);
   const bool is_recomputed = !frames.empty() && frames.back().is_recomputed;
   gpupath_submit_operator(stream,
                           describe_kernel(alone, is_described ? kernel_arguments : "{}").c_str(),
@@ -194,12 +198,12 @@ void run_sized_by_values(const c10::OperatorHandle& op, torch::jit::Stack* stack
 
   const Unobserved unobserved;
   *(stack->end() - std::ssize(op.schema().arguments())) = on_cpu(input);
-  op.callBoxed(stack);
+  do_now(stream, [&] { op.callBoxed(stack); });
   for (auto result = stack->end() - std::ssize(op.schema().returns()); result != stack->end();
        ++result) {
     const at::Tensor value = result->toTensor();
     const at::Tensor placed = at::empty(value.sizes(), value.options().device(input.device()));
-    on_cpu(placed).copy_(value);
+    do_now(stream, [&] { on_cpu(placed).copy_(value); });
     if (is_made_up) made_up().add(placed);
     *result = placed;
   }
@@ -236,6 +240,11 @@ extern "C" void gpupath_observer_start() {
                                              is_pinning_memory, collective_name};
   gpupath_observe(&kObserver);
   override_readers_of_values();
+  // Queued work calls PyTorch, so it must end before PyTorch does.
+  static const pid_t owner = getpid();  // A forked child has no thread to do that work.
+  std::atexit([] {
+    if (gpupath_runs_late() && getpid() == owner) cudaDeviceSynchronize();
+  });
   if (!gpupath_has_real_memory()) host::leave_large_tensors_blank();
   at::addGlobalCallback(at::RecordFunctionCallback(enter, leave)
                             .needsInputs(true)

@@ -76,26 +76,44 @@ inline void finish_results(const Frame& frame, const c10::FunctionSchema& schema
   }
 }
 
-inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
-  // Its own generator leaves the script's random numbers on the CPU as they would be.
-  static const auto* generator = new at::Generator(at::detail::createCPUGenerator(0));
-  torch::jit::Stack stack;
-  for (size_t i = 0; i < frame.arguments.size(); ++i) {
-    const bool is_generator = op.schema().arguments()[i].name() == "generator";
-    stack.push_back(is_generator ? c10::IValue(*generator) : on_cpu(frame.arguments[i]));
+// An operator's call, over the CPU's views of its tensors.
+struct CpuCall {
+  CpuCall(const c10::OperatorHandle& op, const std::vector<c10::IValue>& inputs,
+          const std::vector<c10::IValue>& outputs)
+      : op(op), results(outputs.size()) {
+    // Its own generator leaves the script's random numbers on the CPU as they would be.
+    static const auto* generator = new at::Generator(at::detail::createCPUGenerator(0));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const bool is_generator = op.schema().arguments()[i].name() == "generator";
+      arguments.push_back(is_generator ? c10::IValue(*generator) : on_cpu(inputs[i]));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      for_each_tensor(outputs[i],
+                      [&](const at::Tensor& result) { results[i].push_back(on_cpu(result)); });
+    }
   }
-  op.callBoxed(stack);
 
-  const std::vector<c10::IValue>& outputs = frame.function->outputs();
-  for (size_t i = 0; i < std::min(stack.size(), outputs.size()); ++i) {
-    std::vector<at::Tensor> computed;
-    for_each_tensor(stack[i], [&](const at::Tensor& tensor) { computed.push_back(tensor); });
-    size_t next = 0;
-    for_each_tensor(outputs[i], [&](const at::Tensor& result) {
-      const at::Tensor& value = computed.at(next++);
-      if (value.const_data_ptr() != result.const_data_ptr()) on_cpu(result).copy_(value);
-    });
+  void run() const {
+    torch::jit::Stack stack = arguments;
+    op.callBoxed(stack);
+    for (size_t i = 0; i < std::min(stack.size(), results.size()); ++i) {
+      std::vector<at::Tensor> computed;
+      for_each_tensor(stack[i], [&](const at::Tensor& tensor) { computed.push_back(tensor); });
+      size_t next = 0;
+      for (const at::Tensor& result : results[i]) {
+        const at::Tensor& value = computed.at(next++);
+        if (value.const_data_ptr() != result.const_data_ptr()) result.copy_(value);
+      }
+    }
   }
+
+  c10::OperatorHandle op;
+  torch::jit::Stack arguments;
+  std::vector<std::vector<at::Tensor>> results;
+};
+
+inline void run_on_cpu(const Frame& frame, const c10::OperatorHandle& op) {
+  CpuCall(op, frame.arguments, frame.function->outputs()).run();
   if (!gpupath_has_real_memory()) finish_results(frame, op.schema());
 }
 

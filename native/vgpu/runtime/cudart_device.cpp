@@ -1,4 +1,8 @@
 // The runtime API: errors, devices and memory.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "cudart_types.h"
@@ -13,6 +17,24 @@ Status select_device(int device) {
   Context* context = nullptr;
   if (const Status status = DRIVER(cuDevicePrimaryCtxRetain)(&context, device)) return status;
   return DRIVER(cuCtxSetCurrent)(context);
+}
+
+// On a board no hooks run in Python, so the observer is loaded from here. False if the process has
+// a PyTorch that it was not built for, whose kernels would do nothing.
+bool observe_pytorch() {
+  constexpr int kIfLoaded = RTLD_LAZY | RTLD_NOLOAD;
+  if (!gpupath_runs_late() || dlopen("libtorch_cuda.so", kIfLoaded) == nullptr) return true;
+  const char* torch = std::getenv("GPUPATH_VGPU_TORCH");
+  const char* path = std::getenv("GPUPATH_VGPU_OBSERVER");
+  void* observer = torch && path && dlopen(torch, kIfLoaded) ? dlopen(path, RTLD_NOW) : nullptr;
+  if (observer == nullptr) {
+    std::fprintf(stderr,
+                 "gpupath: the virtual GPU was not prepared for this program's PyTorch; name its "
+                 "Python with --python\n");
+    return false;
+  }
+  reinterpret_cast<void (*)()>(dlsym(observer, "gpupath_observer_start"))();
+  return true;
 }
 
 }  // namespace
@@ -52,7 +74,11 @@ VGPU_API Status cudaGetDriverEntryPointByVersion(const char* name, void** functi
   return remember(cuGetProcAddress_v2(name, function, static_cast<int>(version), flags, found));
 }
 
-VGPU_API Status cudaGetDeviceCount(int* count) { return DRIVER(cuDeviceGetCount)(count); }
+// PyTorch asks this before its first operator on a GPU.
+VGPU_API Status cudaGetDeviceCount(int* count) {
+  static const bool is_usable = observe_pytorch();
+  return is_usable ? DRIVER(cuDeviceGetCount)(count) : remember(CUDA_ERROR_NOT_SUPPORTED);
+}
 
 VGPU_API Status cudaGetDevice(int* device) { return DRIVER(cuCtxGetDevice)(device); }
 

@@ -1,5 +1,5 @@
-// CUDA's driver API as far as the transport uses it, so that building needs no toolkit.
-// tests/comm/test_headers.py holds these to NVIDIA's header.
+// CUDA's driver API as far as the transport and the sharing library use it, so that building needs
+// no toolkit. tests/comm/test_headers.py holds these to NVIDIA's header.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +7,32 @@
 
 namespace gpupath::cuda {
 
+constexpr int CUDA_SUCCESS = 0;
+constexpr int CUDA_ERROR_INVALID_VALUE = 1;
+constexpr int CUDA_ERROR_OUT_OF_MEMORY = 2;
+constexpr int CUDA_ERROR_NOT_READY = 600;
+constexpr int CUDA_ERROR_NOT_SUPPORTED = 801;
+constexpr int CUDA_ERROR_TIMEOUT = 909;
+
 constexpr int CU_STREAM_NON_BLOCKING = 1;
+constexpr int CU_STREAM_CAPTURE_MODE_RELAXED = 2;
+constexpr int CU_EVENT_BLOCKING_SYNC = 1;
+constexpr int CU_EVENT_DISABLE_TIMING = 2;
+constexpr int CU_MEMHOSTREGISTER_PORTABLE = 1;
+constexpr int CU_MEMORYTYPE_DEVICE = 2;
+constexpr int CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2;
+constexpr int CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110;
 constexpr int CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1;
+constexpr int CU_POINTER_ATTRIBUTE_CONTEXT = 1;
+constexpr int CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2;
+constexpr int CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3;
+constexpr int CU_POINTER_ATTRIBUTE_HOST_POINTER = 4;
+constexpr int CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6;
+constexpr int CU_POINTER_ATTRIBUTE_BUFFER_ID = 7;
+constexpr int CU_POINTER_ATTRIBUTE_IS_MANAGED = 8;
 constexpr int CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9;
+constexpr int CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11;
+constexpr int CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12;
 constexpr int CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD = 1;
 constexpr int CU_MEM_ALLOCATION_TYPE_PINNED = 1;
 constexpr int CU_MEM_LOCATION_TYPE_DEVICE = 1;
@@ -19,6 +42,10 @@ constexpr int CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER = 100;
 
 struct CUipcMemHandle {
   char reserved[64];
+};
+
+struct CUuuid {
+  unsigned char bytes[16];
 };
 
 struct CUmemLocation {
@@ -44,11 +71,32 @@ struct CUmemAccessDesc {
   int flags;
 };
 
+struct CUmemPoolProps {
+  int allocType;
+  int handleTypes;
+  CUmemLocation location;
+  void* unused[9];
+};
+
 // Only their types are used. A CUdeviceptr is given as a pointer, which is passed alike.
 int cuInit(unsigned flags);
 int cuGetErrorName(int status, const char** name);
 int cuDeviceGetCount(int* count);
+int cuDeviceGetUuid_v2(CUuuid* uuid, int device);
+int cuDeviceGetAttribute(int* value, int attribute, int device);
+int cuDeviceTotalMem_v2(size_t* bytes, int device);
 int cuDevicePrimaryCtxRetain(void** context, int device);
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active);
+int cuCtxGetDevice(int* device);
+int cuCtxSynchronize();
+int cuThreadExchangeStreamCaptureMode(int* mode);
+int cuEventCreate(void** event, unsigned flags);
+int cuEventRecord(void* event, void* stream);
+int cuEventQuery(void* event);
+int cuEventSynchronize(void* event);
+int cuEventDestroy_v2(void* event);
+int cuStreamIsCapturing(void* stream, int* capturing);
+int cuMemHostRegister_v2(void* pointer, size_t bytes, unsigned flags);
 int cuCtxGetCurrent(void** context);
 int cuCtxSetCurrent(void* context);
 int cuStreamCreate(void** stream, unsigned flags);
