@@ -1,0 +1,66 @@
+#include "contexts.h"
+
+#include <algorithm>
+
+namespace gpupath::share {
+namespace {
+
+// A kernel that runs for longer may be waiting for the very thread that would wait for it.
+constexpr auto kLongestWait = 2s;
+
+}  // namespace
+
+void Contexts::add(const Context& context) {
+  if (std::ranges::count(all_, context.handle, &Context::handle) == 0) all_.push_back(context);
+}
+
+void Contexts::remove(void* handle) {
+  std::erase_if(all_, [&](const Context& context) { return context.handle == handle; });
+}
+
+uint64_t Contexts::settle() {
+  if (requested_ == 0) start_thread("gpupath drain", [this] { serve(); });
+  if (settled_ == requested_) begun_at_ = Clock::now();
+  monitor_.changed();
+  return ++requested_;
+}
+
+void Contexts::await_settled(Lock& lock, uint64_t ticket) {
+  monitor_.wait_until(lock, begun_at_ + kLongestWait,
+                      [&] { return has_settled(ticket) || is_capturing(); });
+}
+
+void Contexts::begin_capture(Lock& lock) {
+  const uint64_t under_way = begun_;
+  ++captures_;
+  monitor_.wait_until(lock, begun_at_ + kLongestWait, [&] { return has_settled(under_way); });
+  monitor_.changed();
+}
+
+void Contexts::end_capture() {
+  --captures_;
+  monitor_.changed();
+}
+
+void Contexts::serve() {
+  Lock lock = monitor_.lock();
+  for (;;) {
+    while (settled_ == requested_ || is_capturing()) monitor_.idle(lock);
+    begun_ = requested_;
+    begun_at_ = Clock::now();
+    lock.unlock();
+    {
+      const std::shared_lock using_them(in_use);
+      const std::vector<Context> contexts = (monitor_.lock(), all_);
+      for (const Context& context : contexts) {
+        const InContext current(context.handle);
+        REAL(cuCtxSynchronize);  // A context that has failed runs nothing either.
+      }
+    }
+    lock.lock();
+    settled_ = begun_;
+    monitor_.changed();
+  }
+}
+
+}  // namespace gpupath::share

@@ -1,0 +1,189 @@
+#include "heap.h"
+
+#include <algorithm>
+
+namespace gpupath::share {
+namespace {
+
+constexpr size_t kAlignmentBytes = 512;
+
+bool is_small(size_t span) { return span < kBlockBytes; }
+
+size_t span_of(size_t bytes) {
+  const size_t step = is_small(bytes) ? kAlignmentBytes : kBlockBytes;
+  return (bytes + step - 1) / step * step;
+}
+
+}  // namespace
+
+void Heap::Gaps::add(char* address, Gap gap) {
+  if (gap.bytes == 0) return;
+  by_address[address] = gap;
+  by_size.emplace(gap.bytes, address);
+}
+
+Heap::Gap Heap::Gaps::remove(char* address) {
+  const Gap gap = by_address.extract(address).mapped();
+  by_size.erase({gap.bytes, address});
+  return gap;
+}
+
+Status Heap::create(Lock& lock, Gpu& gpu, size_t bytes, Allocation** made) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, gpu.device};
+  int serves_nics = 0;  // What cuMemAlloc makes does, where the GPU can.
+  REAL(cuDeviceGetAttribute, &serves_nics,
+       CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, gpu.device);
+  properties.allocFlags.gpuDirectRDMACapable = serves_nics != 0;
+  Status status = memory_.create(lock, gpu, bytes, properties, made);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY && !cached_.empty()) {
+    trim(lock, /*waits=*/true);
+    status = memory_.create(lock, gpu, bytes, properties, made);
+  }
+  if (status != CUDA_SUCCESS) return status;
+  View& home = (*made)->views[0];
+  for (const CUmemAccessDesc& access : peers_[&gpu].access) {
+    home.grant(access);
+    REAL(cuMemSetAccess, home.address, home.bytes, &access, 1);
+  }
+  return CUDA_SUCCESS;
+}
+
+Status Heap::allocate(Lock& lock, Gpu& gpu, void* context, size_t bytes, char** address) {
+  if (bytes > gpu.total_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  const size_t span = span_of(bytes);
+  Gaps& gaps = gaps_[{&gpu, context}];
+  Gap gap{};
+  if (const auto best = gaps.by_size.lower_bound({span, nullptr}); best != gaps.by_size.end()) {
+    *address = best->second;
+    gap = gaps.remove(*address);
+  } else {
+    gap.bytes = std::max(span, kBlockBytes);
+    if (const Status status = create(lock, gpu, gap.bytes, &gap.slab)) return status;
+    *address = gap.slab->home();
+  }
+  gaps.add(*address + span, {gap.bytes - span, gap.slab});
+  pieces_[*address] = {bytes, span, gap.slab, context, ++last_id_};
+  return CUDA_SUCCESS;
+}
+
+Status Heap::free(Lock& lock, char* address) {
+  const auto freed = pieces_.extract(address);
+  if (freed.empty()) return CUDA_ERROR_INVALID_VALUE;
+  Allocation& allocation = *freed.mapped().allocation;
+  Gaps& gaps = gaps_[{&allocation.gpu, freed.mapped().context}];
+  size_t bytes = freed.mapped().span;
+  const auto after = gaps.by_address.find(address + bytes);
+  if (after != gaps.by_address.end() && after->second.slab == &allocation) {
+    bytes += gaps.remove(after->first).bytes;
+  }
+  if (auto before = gaps.by_address.lower_bound(address); before != gaps.by_address.begin()) {
+    if ((--before)->second.slab == &allocation && before->first + before->second.bytes == address) {
+      address = before->first;
+      bytes += gaps.remove(address).bytes;
+    }
+  }
+  if (bytes < allocation.bytes()) {
+    gaps.add(address, {bytes, &allocation});
+    return CUDA_SUCCESS;
+  }
+  const Status status = memory_.await_rest(lock, allocation);
+  if (status == CUDA_SUCCESS) memory_.destroy(allocation);
+  return status;
+}
+
+void Heap::free_all_of(Lock& lock, void* context) {
+  std::vector<char*> addresses;
+  for (const auto& [address, piece] : pieces_) {
+    if (piece.context == context) addresses.push_back(address);
+  }
+  std::erase_if(cached_, [&](const auto& entry) {
+    return pieces_.at(entry.second.address).context == context;
+  });
+  // The others' events may have gone with the context.
+  for (auto& [span, cached] : cached_) cached = {cached.address, {}, nullptr, contexts_.settle()};
+  for (char* address : addresses) free(lock, address);
+}
+
+const std::pair<char* const, Piece>* Heap::find(const char* address) const {
+  auto after = pieces_.upper_bound(const_cast<char*>(address));
+  if (after == pieces_.begin()) return nullptr;
+  const auto& found = *--after;
+  return address < found.first + found.second.bytes && !found.second.is_cached ? &found : nullptr;
+}
+
+void Heap::cache(char* address, StreamKey stream, void* event) {
+  Piece& piece = pieces_.at(address);
+  piece.is_cached = true;
+  cached_.emplace(piece.span, Cached{address, stream, event, event ? 0 : contexts_.settle()});
+}
+
+// Asking an event would break a capture.
+bool Heap::is_unused(const Cached& cached) const {
+  if (cached.event == nullptr) return contexts_.has_settled(cached.ticket);
+  return !contexts_.is_capturing() && REAL(cuEventQuery, cached.event) == CUDA_SUCCESS;
+}
+
+char* Heap::reuse(Gpu& gpu, size_t bytes, StreamKey stream) {
+  if (bytes > gpu.total_bytes) return nullptr;
+  const size_t span = span_of(bytes);
+  for (auto entry = cached_.lower_bound(span);
+       entry != cached_.end() && entry->first <= span + span / 4; ++entry) {
+    const Cached cached = entry->second;
+    Piece& piece = pieces_.at(cached.address);
+    if (&piece.allocation->gpu != &gpu || piece.context != nullptr) continue;
+    if (cached.stream != stream && !is_unused(cached)) continue;
+    if (cached.event != nullptr) REAL(cuEventDestroy_v2, cached.event);
+    cached_.erase(entry);
+    piece = {bytes, piece.span, piece.allocation, nullptr, ++last_id_};
+    return cached.address;
+  }
+  return nullptr;
+}
+
+void Heap::trim(Lock& lock, bool waits) {
+  std::vector<Cached> unused;
+  std::erase_if(cached_, [&](const auto& entry) {
+    const Cached& cached = entry.second;
+    const bool goes = is_unused(cached) || (waits && cached.event && !contexts_.is_capturing());
+    if (goes) unused.push_back(cached);
+    return goes;
+  });
+  for (const Cached& cached : unused) {
+    if (cached.event != nullptr) {
+      lock.unlock();
+      REAL(cuEventSynchronize, cached.event);
+      REAL(cuEventDestroy_v2, cached.event);
+      lock.lock();
+    }
+    free(lock, cached.address);
+  }
+}
+
+Status Heap::grant(Gpu& gpu, const CUmemAccessDesc& access) {
+  if (access.location.id == gpu.device) return CUDA_SUCCESS;
+  peers_[&gpu].grant(access);
+  const Allocation* last = nullptr;
+  for (auto& [address, piece] : pieces_) {
+    if (&piece.allocation->gpu != &gpu || std::exchange(last, piece.allocation) == piece.allocation)
+      continue;
+    View& home = piece.allocation->views[0];
+    if (const Status status = REAL(cuMemSetAccess, home.address, home.bytes, &access, 1))
+      return status;
+    home.grant(access);
+  }
+  return CUDA_SUCCESS;
+}
+
+void Heap::count_fixed(Gpu& gpu, char* address, size_t bytes) {
+  uncount_fixed(address);
+  fixed_[address] = {&gpu, bytes};
+  gpu.fixed += bytes;
+}
+
+void Heap::uncount_fixed(char* address) {
+  if (const auto gone = fixed_.extract(address)) gone.mapped().first->fixed -= gone.mapped().second;
+}
+
+}  // namespace gpupath::share

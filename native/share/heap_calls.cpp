@@ -1,0 +1,201 @@
+// cuMemAlloc and its kin. What we cannot serve goes to the driver, which also names the error.
+#include <pthread.h>
+
+#include <bit>
+
+#include "actions.h"
+#include "program.h"
+
+namespace gpupath::share {
+namespace {
+
+constexpr size_t kPitchBytes = 512;
+
+void* current_context() {
+  void* context = nullptr;
+  REAL(cuCtxGetCurrent, &context);
+  return context;
+}
+
+StreamKey key_of(const Call& call, void* stream) {
+  stream = call.meaning_of(stream);
+  if (stream == per_thread_stream()) return {stream, pthread_self()};
+  return {stream, std::bit_cast<uintptr_t>(current_context())};
+}
+
+// For memory that the driver must make: a graph's own, or one that other processes can map.
+Status allocate_fixed(const Call& call, char** address, size_t bytes) {
+  const Status status = gated_with_room(call);
+  Program& own = program();
+  const Lock lock = own.monitor.lock();
+  if (Gpu* gpu = status == CUDA_SUCCESS ? own.current_gpu() : nullptr) {
+    own.heap.count_fixed(*gpu, *address, bytes);
+  }
+  return status;
+}
+
+Status allocate_in_order(const Call& call, Gpu* gpu, char** address, size_t bytes, void* stream) {
+  if (gpu == nullptr || bytes == 0 || call.is_capturing(stream)) {
+    return allocate_fixed(call, address, bytes);
+  }
+  Heap& heap = program().heap;
+  Lock lock = program().monitor.lock();
+  if ((*address = heap.reuse(*gpu, bytes, key_of(call, stream))) != nullptr) return CUDA_SUCCESS;
+  heap.trim(lock);
+  return heap.allocate(lock, *gpu, nullptr, bytes, address);
+}
+
+Status note_pool(const Call& call, void** pool, bool is_plain, int device) {
+  const Status status = call.forward();
+  if (status != CUDA_SUCCESS) return status;
+  const Lock lock = program().monitor.lock();
+  program().heap.pool_devices.erase(*pool);
+  if (is_plain) program().heap.pool_devices[*pool] = device;
+  return status;
+}
+
+bool is_on_gpu(const CUmemLocation& location, int type) {
+  return location.type == CU_MEM_LOCATION_TYPE_DEVICE && type == CU_MEM_ALLOCATION_TYPE_PINNED;
+}
+
+Gpu* gpu_of_pool(void* pool) {
+  Program& own = program();
+  const Lock lock = own.monitor.lock();
+  const auto found = own.heap.pool_devices.find(pool);
+  return found != own.heap.pool_devices.end() ? own.memory.gpu(found->second) : nullptr;
+}
+
+}  // namespace
+
+Status allocate(const Call& call, char** address, size_t bytes) {
+  Program& own = program();
+  Lock lock = own.monitor.lock();
+  Gpu* gpu = own.current_gpu();
+  if (gpu == nullptr || address == nullptr || bytes == 0) return call.forward();
+  return own.heap.allocate(lock, *gpu, current_context(), bytes, address);
+}
+
+Status allocate_pitched(const Call& call, char** address, size_t* pitch, size_t width,
+                        size_t height, unsigned element_bytes) {
+  if (pitch == nullptr || element_bytes < 4 || element_bytes > 16 ||
+      !std::has_single_bit(element_bytes)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  *pitch = (width + kPitchBytes - 1) / kPitchBytes * kPitchBytes;
+  size_t bytes = 0;
+  if (*pitch < width || __builtin_mul_overflow(*pitch, height, &bytes))
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  return allocate(call, address, bytes);
+}
+
+Status allocate_managed(const Call& call, char** address, size_t bytes) {
+  return allocate_fixed(call, address, bytes);
+}
+
+// Freeing needs no turn, so a program that ends does not first load all that it has.
+Status free_memory(const Call& call, char* address) {
+  Program& own = program();
+  Lock lock = own.monitor.lock();
+  const auto* found = own.heap.find(address);
+  if (found == nullptr) {
+    own.heap.uncount_fixed(address);
+    lock.unlock();
+    return call.forward();
+  }
+  if (found->first != address) return CUDA_ERROR_INVALID_VALUE;
+  if (own.contexts.is_capturing()) {
+    own.heap.cache(address, {}, nullptr);
+    return CUDA_SUCCESS;
+  }
+  // Programs rely on a free to wait for the work that uses the memory.
+  if (!own.gate.is_drained()) {
+    const InContext current(found->second.context ? found->second.context : current_context());
+    lock.unlock();
+    ++turnstile.waits_begun;
+    const Status status = REAL(cuCtxSynchronize);
+    ++turnstile.waits_ended;
+    if (status != CUDA_SUCCESS) return status;
+    lock.lock();
+  }
+  own.heap.trim(lock);
+  return own.heap.free(lock, address);
+}
+
+Status allocate_async(const Call& call, char** address, size_t bytes, void* stream) {
+  Gpu* gpu = (program().monitor.lock(), program().current_gpu());
+  return allocate_in_order(call, gpu, address, bytes, stream);
+}
+
+Status allocate_from_pool(const Call& call, char** address, size_t bytes, void* pool,
+                          void* stream) {
+  return allocate_in_order(call, gpu_of_pool(pool), address, bytes, stream);
+}
+
+Status free_async(const Call& call, char* address, void* stream) {
+  Program& own = program();
+  Lock lock = own.monitor.lock();
+  const auto* found = own.heap.find(address);
+  if (found == nullptr) {
+    // A graph keeps what it frees, for its next launch.
+    if (!call.is_capturing(stream)) own.heap.uncount_fixed(address);
+    lock.unlock();
+    return call.forward();
+  }
+  if (found->first != address || call.is_capturing(stream)) return CUDA_ERROR_INVALID_VALUE;
+  void* event = nullptr;
+  if (const Status status = REAL(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING)) return status;
+  if (const Status status = REAL(cuEventRecord, event, call.meaning_of(stream))) {
+    REAL(cuEventDestroy_v2, event);
+    return status;
+  }
+  own.heap.cache(address, key_of(call, stream), event);
+  return CUDA_SUCCESS;
+}
+
+Status create_pool(const Call& call, void** pool, const CUmemPoolProps* properties) {
+  if (properties == nullptr) return call.forward();
+  const bool is_plain =
+      properties->handleTypes == 0 && is_on_gpu(properties->location, properties->allocType);
+  return note_pool(call, pool, is_plain, properties->location.id);
+}
+
+Status get_pool_of_device(const Call& call, void** pool, int device) {
+  return note_pool(call, pool, /*is_plain=*/true, device);
+}
+
+Status get_pool_of_location(const Call& call, void** pool, const CUmemLocation* location,
+                            int type) {
+  if (location == nullptr) return call.forward();
+  return note_pool(call, pool, is_on_gpu(*location, type), location->id);
+}
+
+// All that we serve on a GPU is one pool, as far as peers go.
+Status set_pool_access(const Call& call, void* pool, const CUmemAccessDesc* access, size_t count) {
+  const Pass pass;
+  Status status = pass.refusal != CUDA_SUCCESS ? pass.refusal : call.forward();
+  Gpu* gpu = gpu_of_pool(pool);
+  const Lock lock = program().monitor.lock();
+  for (size_t index = 0; gpu != nullptr && status == CUDA_SUCCESS && index < count; ++index) {
+    if (access[index].flags != 0) status = program().heap.grant(*gpu, access[index]);
+  }
+  return status;
+}
+
+Status trim_pool(const Call& call) {
+  Lock lock = program().monitor.lock();
+  program().heap.trim(lock);
+  lock.unlock();
+  return call.forward();
+}
+
+Status get_ipc_handle(const Call& call, CUipcMemHandle* /*handle*/, char* address) {
+  Program& own = program();
+  const Lock lock = own.monitor.lock();
+  if (own.heap.find(address) == nullptr) return call.forward();
+  own.monitor.note(
+      "cuIpcGetMemHandle is refused, since memory that moves has no such handle. Memory from "
+      "cuMemCreate can be shared, as PyTorch's is with expandable_segments:True");
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+}  // namespace gpupath::share

@@ -1,0 +1,56 @@
+// The one lock over a program's state, and the daemon's order that is in force. The methods of the
+// library's other classes expect that lock to be held, unless they say otherwise.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "driver.h"
+#include "messages.h"
+#include "private_file.h"
+
+namespace gpupath::share {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Moment = Clock::time_point;
+using Lock = std::unique_lock<std::mutex>;
+
+class Monitor {
+ public:
+  Monitor();
+
+  Lock lock() { return Lock(mutex_); }
+  // Wakes all waiters, and has the daemon told.
+  void changed();
+  // Readable after a change.
+  int changes() const { return *changes_; }
+
+  // For the library's own threads, while they have nothing to do.
+  void idle(Lock& lock) { condition_.wait(lock); }
+  bool wait_until(Lock& lock, Moment deadline, const std::function<bool()>& is_done);
+  // Gives up after the order's timeout, and then says on stderr what it waited for and why. Time
+  // for which the program is paused or stopped does not count.
+  Status await(Lock& lock, const char* what, const std::function<bool()>& is_done);
+
+  // Tells the user something once, on stderr and in `share status`.
+  void note(const std::string& text);
+
+  Order order;
+  std::set<std::string> notes;
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable condition_;
+  PrivateFile changes_;
+};
+
+// Runs `body` on a thread that takes none of the program's signals, and never ends.
+void start_thread(const char* name, std::function<void()> body);
+
+// The value of GPUPATH_SHARE_<name>.
+std::string setting(const std::string& name, const std::string& otherwise = "");
+
+}  // namespace gpupath::share

@@ -1,0 +1,288 @@
+#include "mover.h"
+
+#include <algorithm>
+
+namespace gpupath::share {
+namespace {
+
+// Enough that the link stays busy while others copy on the host, at a few GB/s each.
+constexpr int kThreads = 4;
+constexpr auto kRetryPause = 20ms;
+
+Chunk* first_from(const Shelf& shelf, size_t key) {
+  const auto found = shelf.lower_bound({key, nullptr});
+  return found != shelf.end() ? found->second : nullptr;
+}
+
+Chunk* last_below(const Shelf& shelf, size_t key) {
+  const auto found = shelf.lower_bound({key, nullptr});
+  return found != shelf.begin() ? std::prev(found)->second : nullptr;
+}
+
+size_t unpinned_bytes(const Chunk& chunk) {
+  return chunk.bytes - chunk.copy.bytes_in(Tier::kPinned);
+}
+
+}  // namespace
+
+void Mover::prepare() {
+  const Order& order = monitor_.order;
+  size_t movable = 0;
+  size_t away = 0;
+  for (const auto& [device, gpu] : memory_.gpus) {
+    movable += gpu.movable;
+    away += gpu.movable - gpu.resident;
+  }
+  away = std::min(movable, std::max(away, order.away));
+  if (lack_.empty() || Clock::now() >= retry_at_ || away == 0) {
+    const std::string lack = store_.secure(away, order.pageable, order.disk);
+    if (!lack.empty()) retry_at_ = Clock::now() + kRetryPause;
+    if (std::exchange(lack_, lack) != lack) monitor_.changed();
+  }
+  if (!is_moving() && !next_job()) {
+    store_.trim();
+    failure_.clear();
+  }
+  if (away > 0 && !std::exchange(has_threads_, true)) {
+    for (int count = 0; count < kThreads; ++count)
+      start_thread("gpupath move", [this] { serve(); });
+  }
+}
+
+void Mover::forget(void* context) {
+  std::erase_if(lanes_, [&](const auto& entry) { return entry.second.context == context; });
+  if (pool_context_ == context) pool_context_ = nullptr;
+}
+
+size_t Mover::pinned_room() const {
+  const size_t credit = monitor_.order.pinned;
+  return std::min(credit - std::min(credit, store_.bytes_in(Tier::kPinned)),
+                  store_.pool.free_bytes());
+}
+
+// With no room in the pool a chunk waits for room, and failing that goes by pageable memory.
+std::optional<Mover::Job> Mover::next_crossing(Gpu& gpu) {
+  const size_t credit = monitor_.order.grant(gpu.uuid).credit;
+  const size_t staying = gpu.resident - leaving_[&gpu];
+  if (staying > credit && gate_.is_drained() && !gpu.on.empty() && lack_.empty()) {
+    Chunk* chunk = last_below(gpu.on, staying - credit + 1);
+    if (chunk == nullptr) chunk = gpu.on.begin()->second;
+    if (pinned_room() >= chunk->bytes) return Job{Move::kEvict, chunk};
+    if (Chunk* pinned = first_from(gpu.off, kPartlyPinned)) return Job{Move::kUnpin, pinned};
+    if (!is_moving() || monitor_.order.pinned == 0) return Job{Move::kEvict, chunk};
+  } else if (monitor_.order.mode != Mode::kHold && !gpu.off.empty()) {
+    Chunk* chunk = gpu.off.rbegin()->second;  // Loading the pinned first frees blocks for others.
+    if (gpu.resident + chunk->bytes <= credit &&
+        (pinned_room() >= unpinned_bytes(*chunk) || !is_moving() || monitor_.order.pinned == 0)) {
+      return Job{Move::kLoad, chunk};
+    }
+  }
+  return {};
+}
+
+std::optional<Mover::Job> Mover::next_on_host(Gpu& gpu) {
+  const Order& order = monitor_.order;
+  const size_t pageable = store_.bytes_in(Tier::kPageable);
+  if (store_.bytes_in(Tier::kPinned) > order.pinned && order.mode == Mode::kHold) {
+    if (Chunk* chunk = first_from(gpu.off, kPartlyPinned)) return Job{Move::kUnpin, chunk};
+  }
+  if (Chunk* chunk = order.prefetch ? last_below(gpu.off, kPinned) : nullptr) {
+    if (pinned_room() >= unpinned_bytes(*chunk)) return Job{Move::kPin, chunk};
+  }
+  if (order.mode != Mode::kHold) return {};
+  if (pageable > store_.pageable_limit() && store_.has_disk_room()) {
+    Chunk* chunk = first_from(gpu.off, kPageable);
+    if (chunk != nullptr && chunk->copy.bytes_in(Tier::kPageable) > 0)
+      return Job{Move::kSink, chunk};
+  }
+  if (order.prefetch && pageable + kBlockBytes <= store_.pageable_limit()) {
+    if (Chunk* chunk = last_below(gpu.off, kPageable)) return Job{Move::kLift, chunk};
+  }
+  return {};
+}
+
+std::optional<Mover::Job> Mover::next_job() {
+  for (const auto next : {&Mover::next_crossing, &Mover::next_on_host}) {
+    for (auto& [device, gpu] : memory_.gpus) {
+      if (const std::optional<Job> job = (this->*next)(gpu)) return job;
+    }
+  }
+  return {};
+}
+
+void Mover::serve() {
+  int mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  REAL(cuThreadExchangeStreamCaptureMode, &mode);
+  Lock lock = monitor_.lock();
+  for (;;) {
+    const std::optional<Job> job = next_job();
+    if (!job) {
+      monitor_.idle(lock);
+      continue;
+    }
+    Chunk& chunk = *job->chunk;
+    memory_.unshelve(chunk);
+    ++chunk.owner.moving;
+    ++jobs_;
+    const std::string failure = perform(lock, *job);
+    --jobs_;
+    --chunk.owner.moving;
+    memory_.shelve(chunk);
+    if (!failure.empty() || job->move <= Move::kLoad) failure_ = failure;
+    monitor_.changed();
+    if (!failure.empty())
+      monitor_.wait_until(lock, Clock::now() + kRetryPause, [] { return false; });
+  }
+}
+
+std::string Mover::perform(Lock& lock, const Job& job) {
+  Chunk& chunk = *job.chunk;
+  if (job.move == Move::kEvict) return evict(lock, chunk);
+  if (job.move == Move::kLoad) return load(lock, chunk);
+  return relocate(lock, chunk, [&](Tier now) -> std::optional<Place> {
+    const size_t limit = store_.pageable_limit();
+    switch (job.move) {
+      case Move::kPin: return now != Tier::kPinned ? claim_pinned() : std::nullopt;
+      case Move::kUnpin:
+        return now == Tier::kPinned ? std::optional(store_.claim_unpinned()) : std::nullopt;
+      case Move::kSink: return now == Tier::kPageable ? store_.claim(Tier::kDisk) : std::nullopt;
+      default:
+        return store_.bytes_in(Tier::kPageable) + kBlockBytes <= limit
+                   ? store_.claim(Tier::kPageable)
+                   : std::nullopt;
+    }
+  });
+}
+
+std::optional<Place> Mover::claim_pinned() {
+  const bool has_credit = store_.bytes_in(Tier::kPinned) + kBlockBytes <= monitor_.order.pinned;
+  return has_credit ? store_.claim(Tier::kPinned) : std::nullopt;
+}
+
+std::string Mover::relocate(Lock& lock, Chunk& chunk, const Chooser& choose) {
+  HostCopy& copy = chunk.copy;
+  std::vector<std::pair<size_t, Place>> moves;
+  for (size_t index = 0; index < copy.places.size(); ++index) {
+    if (const std::optional<Place> to = choose(copy.places[index].tier))
+      moves.emplace_back(index, *to);
+  }
+  int error = 0;
+  for (auto& [index, place] : moves) {
+    if (error == 0) {
+      lock.unlock();
+      error = store_.copy_block(copy, index, place, copy.places[index]);
+      lock.lock();
+    }
+    if (error == 0) std::swap(place, copy.places[index]);
+    store_.release(copy, index, place);
+  }
+  return error != 0 ? describe_errno("use its spill file", error) : "";
+}
+
+std::string Mover::evict(Lock& lock, Chunk& chunk) {
+  Gpu& gpu = chunk.owner.gpu;
+  if (!chunk.copy.make_pages(chunk.bytes)) return describe_errno("map host memory", errno);
+  for (size_t offset = 0; offset < chunk.bytes; offset += kBlockBytes) {
+    std::optional<Place> place = claim_pinned();
+    if (!place) place = store_.claim(Tier::kPageable);  // What is past the credit sinks later.
+    chunk.copy.places.push_back(place.value_or(Place{}));
+  }
+  leaving_[&gpu] += chunk.bytes;
+  std::string failure = cross(lock, chunk, false);
+  leaving_[&gpu] -= chunk.bytes;
+  if (!failure.empty()) {
+    store_.release(chunk.copy);
+    return failure;
+  }
+  gpu.resident -= chunk.bytes;
+  bytes_out += chunk.bytes;
+  monitor_.changed();
+  return relocate(lock, chunk, [&, excess = store_.bytes_in(Tier::kPageable)](Tier now) mutable {
+    if (now != Tier::kPageable || excess <= store_.pageable_limit()) return std::optional<Place>();
+    excess -= kBlockBytes;
+    return store_.claim(Tier::kDisk);
+  });
+}
+
+std::string Mover::load(Lock& lock, Chunk& chunk) {
+  Gpu& gpu = chunk.owner.gpu;
+  gpu.resident += chunk.bytes;
+  std::string failure = relocate(lock, chunk, [&](Tier now) {
+    const std::optional<Place> pinned = now != Tier::kPinned ? claim_pinned() : std::nullopt;
+    return !pinned && now == Tier::kDisk ? store_.claim(Tier::kPageable) : pinned;
+  });
+  if (failure.empty()) failure = cross(lock, chunk, true);
+  if (!failure.empty()) {
+    gpu.resident -= chunk.bytes;
+    return failure;
+  }
+  store_.release(chunk.copy);
+  bytes_in += chunk.bytes;
+  return "";
+}
+
+// The lane's own lock is held, and the monitor's is not.
+Status Mover::open_lane(Lock& lock, Lane& lane, int device) {
+  if (lane.stream != nullptr) return CUDA_SUCCESS;
+  lock.lock();
+  const auto known = std::ranges::find(contexts_.all(), device, &Context::device);
+  void* context = known != contexts_.all().end() ? known->handle : nullptr;
+  // Memory that a program maps needs no context of its GPU.
+  Status status =
+      context != nullptr ? CUDA_SUCCESS : REAL(cuDevicePrimaryCtxRetain, &context, device);
+  const bool registers = pool_context_ == nullptr && store_.pool.is_attached();
+  if (registers) pool_context_ = context;
+  lane.context = context;
+  lock.unlock();
+  if (status != CUDA_SUCCESS) return status;
+
+  const InContext current(context);
+  if (registers) {
+    const std::span<char> pool = store_.pool.blocks();
+    status = REAL(cuMemHostRegister_v2, pool.data(), pool.size(), CU_MEMHOSTREGISTER_PORTABLE);
+    if (status != CUDA_SUCCESS) {
+      const Lock noting = monitor_.lock();
+      monitor_.note("the pool is not pinned, so switches are slow: " +
+                    describe("cuMemHostRegister", status));
+    }
+  }
+  return REAL(cuStreamCreate, &lane.stream, CU_STREAM_NON_BLOCKING);
+}
+
+std::string Mover::cross(Lock& lock, Chunk& chunk, bool is_inward) {
+  const int device = chunk.owner.gpu.device;
+  lock.unlock();
+  std::shared_lock using_contexts(contexts_.in_use);
+  Lane& lane = (monitor_.lock(), lanes_[device]);
+  std::unique_lock queueing(lane.queueing);
+  Status status = open_lane(lock, lane, device);
+  {
+    const InContext current(lane.context);
+    void* landed = nullptr;
+    if (status == CUDA_SUCCESS && is_inward) status = back(chunk);
+    if (status == CUDA_SUCCESS) {
+      status = REAL(cuEventCreate, &landed, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
+    }
+    for (size_t index = 0; status == CUDA_SUCCESS && index < chunk.copy.places.size(); ++index) {
+      char* on_gpu = chunk.owner.home() + chunk.offset + index * kBlockBytes;
+      char* on_host = store_.address(chunk.copy, index, chunk.copy.places[index]);
+      status = is_inward ? REAL(cuMemcpyAsync, on_gpu, on_host, kBlockBytes, lane.stream)
+                         : REAL(cuMemcpyAsync, on_host, on_gpu, kBlockBytes, lane.stream);
+    }
+    if (landed != nullptr) {
+      // Even after a failure, since the copies before it use blocks that are about to be released.
+      const Status recorded = REAL(cuEventRecord, landed, lane.stream);
+      queueing.unlock();
+      const Status waited = REAL(cuEventSynchronize, landed);
+      REAL(cuEventDestroy_v2, landed);
+      status = std::max({status, recorded, waited});
+    }
+    if ((status == CUDA_SUCCESS) != is_inward) unback(chunk);
+  }
+  queueing = {};
+  using_contexts.unlock();
+  lock.lock();
+  return status == CUDA_SUCCESS ? "" : describe(is_inward ? "cannot load" : "cannot evict", status);
+}
+
+}  // namespace gpupath::share
