@@ -16,6 +16,7 @@ from gpupath.cli import (
     replay,
     run,
     serve,
+    share,
     sim,
     snapshot,
     tenant,
@@ -47,6 +48,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.add_typer(cluster.app, name="cluster")
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(link.app, name="link")
+app.add_typer(share.app, name="share")
 
 
 def main() -> None:

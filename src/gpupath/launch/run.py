@@ -1,7 +1,6 @@
 """`gpupath run`."""
 
 import os
-import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
@@ -17,6 +16,7 @@ from gpupath.planner.client import Client, Unavailable
 from gpupath.planner.messages import Request, Seat
 from gpupath.planner.settings import Settings
 from gpupath.planner.site import Site
+from gpupath.processes import become
 
 Say = Callable[[str], None]
 
@@ -58,15 +58,7 @@ def launch(
             _offer(environment, "NCCL_PROTO", "Simple", say)
 
     words = [word.replace("{node_rank}", environment.get("NODE_RANK", "0")) for word in command]
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, which the command would inherit.
-        signal.signal(ignored, signal.SIG_DFL)
-    try:
-        os.execvpe(words[0], words, environment)
-    except OSError as error:
-        raise InputError(
-            f"cannot run {words[0]}: {error.strerror}; give a program, as in "
-            "`gpupath run -- torchrun train.py`"
-        ) from None
+    become(words, environment, "gpupath run -- torchrun train.py")
 
 
 def _advice(

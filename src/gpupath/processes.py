@@ -1,0 +1,20 @@
+"""Handing this process over to the user's command."""
+
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from gpupath.errors import InputError
+
+
+def become(words: Sequence[str], environment: Mapping[str, str], example: str) -> NoReturn:
+    """Its exit status, signals and terminal are then simply the command's."""
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, which the command would inherit.
+        signal.signal(ignored, signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], list(words), environment)
+    except OSError as error:
+        raise InputError(
+            f"cannot run {words[0]}: {error.strerror}; give a program, as in `{example}`"
+        ) from None

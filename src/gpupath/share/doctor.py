@@ -1,0 +1,123 @@
+"""`gpupath share doctor`."""
+
+import os
+import platform
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from gpupath.errors import InputError
+from gpupath.share import client, processes
+from gpupath.share.gpus import Nvml
+from gpupath.share.messages import Launch
+from gpupath.share.probe import SIZE_BYTES
+from gpupath.share.run import LIBRARY, enter_gang, settings_from
+from gpupath.share.settings import check_private, daemon_folder
+from gpupath.share.status import Status
+from gpupath.units import format_bytes, format_names
+
+_TIMEOUT_S = 120
+
+
+class Check(Struct, frozen=True):
+    name: str
+    ok: bool
+    detail: str
+
+
+def examine(flags: Mapping[str, Any]) -> Iterator[Check]:
+    """The machine. It stops at an obstacle that makes the rest pointless."""
+    settings, folder = settings_from(flags), daemon_folder()
+    if not settings.emulate:
+        yield check_system(platform.release())
+    name = "folder"
+    try:
+        check_private(folder)
+        yield Check(name, True, f"{folder} is for this user alone")
+        name = "driver"
+        nvml = Nvml(settings, folder) if not settings.emulate else None
+        yield Check(name, True, format_names([g.name for g in nvml.gpus]) if nvml else "emulated")
+        name = "daemon"
+        before = client.look(folder)
+        if before.settings and before.settings.emulate == settings.emulate:
+            settings = before.settings
+        environment = enter_gang(Launch(secrets.token_hex(8), 0, settings, []))
+        status = client.look(folder)
+        yield Check(name, True, f"process {status.daemon_pid} answers")
+    except InputError as error:
+        yield Check(name, False, str(error))
+        return
+    try:
+        yield _check_hook(environment)
+    finally:
+        if not before.daemon_pid or before.is_ending:
+            client.stop(folder)
+    shared = {pid for app in status.apps for pid in app.cuda_pids}
+    for pid in sorted(
+        {pid for gpu in nvml.gpus for pid in nvml.pids(gpu)} - shared if nvml else ()
+    ):
+        if processes.is_alive(pid):
+            yield examine_process(pid, status)
+
+
+def check_system(release: str) -> Check:
+    if "microsoft" in release.lower():
+        return Check(
+            "system",
+            False,
+            "this is WSL2, where Windows pages the GPU's memory itself and allows little pinned "
+            "memory; run on Linux itself",
+        )
+    return Check("system", True, f"Linux {release}")
+
+
+def _check_hook(environment: Mapping[str, str]) -> Check:
+    words = [sys.executable, "-Pm", "gpupath.share.probe"]
+    try:
+        done = subprocess.run(
+            words, env=environment, capture_output=True, errors="replace", timeout=_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        return Check("hook", False, f"waited {_TIMEOUT_S} s for a test program to get its turn")
+    if done.returncode or done.stdout:
+        said = (done.stderr + done.stdout).splitlines()[-2:]
+        return Check("hook", False, "; ".join(said) or f"a test program ends in {done.returncode}")
+    return Check("hook", True, f"{format_bytes(SIZE_BYTES)} left the GPU and came back unchanged")
+
+
+def examine_process(pid: int, status: Status) -> Check:
+    if not processes.is_alive(pid):
+        raise InputError(f"there is no process {pid}")
+    name = f"process {pid}"
+    for app in status.apps:
+        if app.cuda_pids and pid in (app.pid, *app.cuda_pids):
+            return Check(name, True, "; ".join([f"it is shared, and {app.state}", *app.notes]))
+    return Check(name, False, _obstacle(pid, status))
+
+
+def _obstacle(pid: int, status: Status) -> str:
+    lines = processes.read(pid, "status").splitlines()
+    uids = [line.split()[2] for line in lines if line.startswith("Uid:")]
+    if uids != [str(os.geteuid())]:
+        return (
+            f"it runs as another user ({' '.join(uids)}), and a daemon serves one user; start it "
+            "as this one, with `gpupath share run`"
+        )
+    variables = dict(
+        entry.partition("=")[::2] for entry in processes.read(pid, "environ").split("\0")
+    )
+    folder = variables.get("GPUPATH_SHARE_FOLDER")
+    if folder is None:
+        return "it was not started by `gpupath share run`, or its parent drops the environment"
+    if LIBRARY not in processes.read(pid, "maps"):
+        return "it has not loaded the library: it is static or privileged, or lost LD_PRELOAD"
+    if Path(folder) != daemon_folder():
+        return f"it uses the daemon in {folder}; give both the same XDG_RUNTIME_DIR"
+    if not status.daemon_pid:
+        return f"it has the library, and there is no daemon in {folder}"
+    return "it has the library, and has not used the GPU yet"

@@ -1,0 +1,67 @@
+"""`--emulate`: one virtual GPU with real memory, for all programs of a daemon."""
+
+import dataclasses
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from gpupath.cluster.gpus import Gpu, find_gpu
+from gpupath.errors import InputError
+from gpupath.share.settings import Settings
+from gpupath.units import GIB
+from gpupath.vgpu.build import build_for
+from gpupath.vgpu.environment import OBSERVER, sheet_variables, virtual_gpu_environment
+from gpupath.vgpu.interpreter import inspect_interpreter
+
+BOARD = "board"
+
+
+def board_variables(settings: Settings, folder: Path) -> dict[str, str]:
+    return sheet_variables(_gpu(settings), settings.gpus, real_memory=True) | {
+        "GPUPATH_VGPU_BOARD": str(folder / BOARD),
+        "GPUPATH_VGPU_LINK_BYTES_PER_S": str(settings.link_rate or 0),
+    }
+
+
+def prepare_pytorch(
+    command: Sequence[str], python: str | None, say: Callable[[str], None]
+) -> tuple[Path, Path] | None:
+    """The folder of the command's PyTorch, and that of the libraries built for it."""
+    try:
+        interpreter = inspect_interpreter(python or _python_of(command[0]))
+    except InputError:
+        if python:
+            raise
+        return None  # The program may not need one. If it does, the virtual GPU says so.
+    return interpreter.torch_folder, build_for(interpreter, say)
+
+
+def emulated_environment(
+    base: Mapping[str, str], settings: Settings, folder: Path, pytorch: tuple[Path, Path] | None
+) -> dict[str, str]:
+    built = pytorch[1] if pytorch else None
+    environment = virtual_gpu_environment(base, _gpu(settings), settings.gpus, built)
+    if pytorch:
+        environment |= {
+            "GPUPATH_VGPU_TORCH": str(pytorch[0] / "lib" / "libtorch_cuda.so"),
+            "GPUPATH_VGPU_OBSERVER": str(pytorch[1] / OBSERVER),
+            "TORCH_DISABLE_NATIVE_JIT": "1",  # Kernels that Triton makes have no twin on the CPU.
+        }
+    return environment | board_variables(settings, folder)
+
+
+def _gpu(settings: Settings) -> Gpu:
+    size_gib = (settings.emulate or 0) / GIB
+    return dataclasses.replace(
+        find_gpu("h100-sxm-80gb"), product="Emulated GPU", memory_gib=size_gib
+    )
+
+
+def _python_of(program: str) -> str:
+    path = Path(shutil.which(program) or program)
+    if path.name.startswith("python"):
+        return str(path)
+    # Such as torchrun, in a virtual environment.
+    is_in_environment = (path.parent.parent / "pyvenv.cfg").exists()
+    return str(path.with_name("python")) if is_in_environment else sys.executable
