@@ -1,0 +1,177 @@
+"""How near a switch comes to what the link allows, and what the library costs a lone program.
+
+All is emulated. Three PyTorch programs each hold 75% of a 1 GiB virtual GPU and check it without
+end. The daemon runs in this process, so that every other lap of the same run can evict first and
+load afterwards. The policy's figures are modelled, on a virtual clock.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import share_policy
+
+from gpupath.share import client
+from gpupath.share.daemon import Daemon
+from gpupath.share.emulation import emulated_environment, prepare_pytorch
+from gpupath.share.settings import Settings, daemon_folder, make_private
+from gpupath.share.start import take_folder
+from gpupath.units import GIB, MIB
+
+PROGRAM = Path(__file__).parents[1] / "tests" / "share" / "scripts" / "tensors.py"
+PROGRAMS, PROGRAM_BYTES = 3, 768 * MIB
+LINK_BYTES_PER_S = 10**9
+LAP = 2 * PROGRAMS  # Switches. They alternate between two sizes.
+LAPS = 3
+PAIRS, BURSTS = 8, 40
+TIMEOUT_S = 300
+
+LAUNCHES = """
+import sys, time, torch
+x = torch.zeros(16, device="cuda")
+for _ in sys.stdin:
+    start = time.perf_counter()
+    for _ in range(2000):
+        x += 1
+    torch.cuda.synchronize()
+    print((time.perf_counter() - start) / 2000, flush=True)
+"""
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def copy_rate():
+    """Bytes a second that each of two threads copies, while the other does too."""
+
+    def copy(_):
+        source, target = np.ones((2, 256 * MIB), np.uint8)
+        start = time.perf_counter()
+        for _ in range(8):
+            target[:] = source
+        return 8 * source.nbytes / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(2) as threads:
+        return min(threads.map(copy, range(2)))
+
+
+def shared(settings, *command):
+    flags = ["--emulate", settings.emulate, "--link-rate", settings.link_rate]
+    return list(
+        map(str, ["gpupath", "share", "run", *flags, "--slice", settings.slice, "--", *command])
+    )
+
+
+def evict_then_load(grant):
+    def in_turn(parts):
+        grant(parts)
+        if any(part.is_leaving for part in parts):
+            for part in filter(lambda part: part.is_admitted, parts):
+                credits = part.order.credits
+                credits |= {gpu: min(credits[gpu], part.program.claim(gpu)) for gpu in credits}
+
+    return in_turn
+
+
+def next_switches(history, count):
+    first, deadline = len(history.switches), time.monotonic() + TIMEOUT_S
+    while len(history.switches) < first + count:
+        assert time.monotonic() < deadline, f"waited {TIMEOUT_S} s for {count} switches"
+        time.sleep(0.1)
+    return list(history.switches)[first : first + count]
+
+
+def switch_times(director, settings, stop):
+    duplex, half_duplex, grant = [], [], director.grant
+    command = shared(settings, sys.executable, PROGRAM, PROGRAM_BYTES // MIB, stop)
+    with contextlib.ExitStack() as stack:
+        programs = [
+            stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+            for _ in range(PROGRAMS)
+        ]
+        stack.callback(stop.touch)
+        say("filling the programs")
+        while sum(program.movable for program in director.programs) < PROGRAMS * PROGRAM_BYTES:
+            next_switches(director.history, 1)
+        next_switches(director.history, LAP)
+        for lap in range(LAPS):
+            say(f"lap {lap + 1} of {LAPS}")
+            duplex += next_switches(director.history, LAP)
+            director.grant = evict_then_load(grant)
+            half_duplex += next_switches(director.history, LAP)
+            director.grant = grant
+    assert [program.returncode for program in programs] == [0] * PROGRAMS
+    assert not any(switch.cancelled for switch in duplex + half_duplex)
+
+    def over_bound(switches, bound):
+        return [s.total_s * settings.link_rate / bound((s.bytes_out, s.bytes_in)) for s in switches]
+
+    mean = statistics.fmean
+    return {
+        "switch_over_duplex_bound": mean(over_bound(duplex, max)),
+        "worst_switch_over_duplex_bound": max(over_bound(duplex, max)),
+        "speedup_over_half_duplex": mean(over_bound(half_duplex, max))
+        / mean(over_bound(duplex, max)),
+        "half_duplex_over_its_bound": mean(over_bound(half_duplex, sum)),
+        "pinned_over_working_sets": director.limits.pinned / (PROGRAMS * PROGRAM_BYTES),
+        "switch_s": mean(switch.total_s for switch in duplex),
+    }
+
+
+def launch_overhead(settings):
+    """Two processes take short turns, so that the machine's moods reach both. There are several
+    pairs, since two processes of one program differ by more than the library adds."""
+    command = [sys.executable, "-c", LAUNCHES]
+    pytorch = prepare_pytorch(command, None, say)
+    plain = emulated_environment(os.environ, settings, daemon_folder(), pytorch)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def burst(process):
+        print(file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    ratios, times_s = [], []
+    for pair in range(PAIRS):
+        say(f"launches, pair {pair + 1} of {PAIRS}")
+        with (
+            subprocess.Popen(shared(settings, *command), **pipes) as hooked,
+            subprocess.Popen(command, env=plain, **pipes) as bare,
+        ):
+            bursts = [(burst(hooked), burst(bare)) for _ in range(BURSTS)][2:]
+        ratios.append(statistics.median(ours / theirs for ours, theirs in bursts))
+        times_s += [theirs for _, theirs in bursts]
+    return {
+        "solo_launch_overhead": statistics.median(ratios) - 1,
+        "launch_us": statistics.median(times_s) * 1e6,
+    }
+
+
+def main():
+    reached = copy_rate()
+    rate = LINK_BYTES_PER_S if reached >= LINK_BYTES_PER_S else round(reached / 2)
+    settings = Settings(emulate=GIB, link_rate=rate, slice=2.0)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= {"XDG_RUNTIME_DIR": scratch, "OMP_NUM_THREADS": "1"}
+        make_private(folder := daemon_folder())
+        take_folder(folder)
+        daemon = Daemon(folder, settings)
+        threading.Thread(target=daemon.serve, daemon=True).start()
+        figures = switch_times(daemon.director, settings, Path(scratch, "stop"))
+        figures |= launch_overhead(settings)
+        assert not client.look(folder).pool_used_bytes
+    figures |= {"link_gb_per_s": rate / 1e9, **share_policy.figures()}
+    print(json.dumps({name: round(value, 4) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()
