@@ -30,11 +30,11 @@ test: lint native-test
 test-full: test thread-test verbs-test frameworks
 	pytest -m full
 	for name in accuracy collective_model collectives faults flow_engine multi_nic \
-		record_cost replay sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
+		record_cost replay share sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
 gpu-test: build
-	python benchmarks/real_gpu.py
+	python benchmarks/real_gpu.py; status=$$?; python benchmarks/real_share.py && exit $$status
 
 bench: build
 	@test -f benchmarks/$(NAME).py || { echo "give NAME=, a script in benchmarks/" >&2; exit 2; }
@@ -64,20 +64,23 @@ verbs-test: build/native/build.ninja
 
 # Tests run under sanitizers, so they are spared the static analyzer, which is slow on their macros.
 TIDY = clang-tidy --quiet
-build/tidy/tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=-clang-analyzer-*'
+build/tidy/%_tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=-clang-analyzer-*'
 
 # clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
 # are checked as one, under the name that makes the analyzer look into the files a unit includes.
-UNITS := transport net tests
+UNITS := transport net transport_tests share share_tests
 transport_FILES := $(filter-out %_test.cpp %/module.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp))
 net_FILES := $(filter-out %_test.cpp,$(wildcard native/nccl/net*.cpp))
-tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp) native/nccl/net_test.cpp
+transport_tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp) native/nccl/net_test.cpp
+share_tests_FILES := $(wildcard native/share/*_test.cpp)
+share_FILES := $(filter-out %_test.cpp,$(wildcard native/share/*.cpp))
 ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$(CPP)))
 .SECONDEXPANSION:
 build/tidy/%/UnifiedSource.ok: $$($$*_FILES) $(filter %.h,$(CPP)) .clang-tidy
 	mkdir -p $(@D)
 	printf '#include "$(CURDIR)/%s"  // NOLINT\n' $($*_FILES) >$(@:.ok=.cpp)
-	$(TIDY) $(@:.ok=.cpp) -- -std=c++20 -DNET_PLUGIN='""' -DTUNER_PLUGIN='""'
+	$(TIDY) $(@:.ok=.cpp) -- -std=c++20 -DNET_PLUGIN='""' -DTUNER_PLUGIN='""' \
+		-isystem $(SITE)/nvidia/cu13/include
 	touch $@
 
 # A file is checked again only when it or a header has changed.

@@ -7,7 +7,9 @@ load afterwards. The policy's figures are modelled, on a virtual clock.
 
 import contextlib
 import json
+import operator
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -27,12 +29,13 @@ from gpupath.share.settings import Settings, daemon_folder, make_private
 from gpupath.share.start import take_folder
 from gpupath.units import GIB, MIB
 
+GPUPATH = str(Path(sys.executable).with_name("gpupath"))
 PROGRAM = Path(__file__).parents[1] / "tests" / "share" / "scripts" / "tensors.py"
 PROGRAMS, PROGRAM_BYTES = 3, 768 * MIB
 LINK_BYTES_PER_S = 10**9
 LAP = 2 * PROGRAMS  # Switches. They alternate between two sizes.
 LAPS = 3
-PAIRS, BURSTS = 8, 40
+PAIRS, BURSTS = 15, 50
 TIMEOUT_S = 300
 
 LAUNCHES = """
@@ -65,11 +68,11 @@ def copy_rate():
         return min(threads.map(copy, range(2)))
 
 
-def shared(settings, *command):
-    flags = ["--emulate", settings.emulate, "--link-rate", settings.link_rate]
-    return list(
-        map(str, ["gpupath", "share", "run", *flags, "--slice", settings.slice, "--", *command])
+def prefix_for(settings):
+    flags = (
+        f"--emulate {settings.emulate} --link-rate {settings.link_rate} --slice {settings.slice}"
     )
+    return [GPUPATH, "share", "run", *flags.split(), "--"]
 
 
 def evict_then_load(grant):
@@ -93,7 +96,7 @@ def next_switches(history, count):
 
 def switch_times(director, settings, stop):
     duplex, half_duplex, grant = [], [], director.grant
-    command = shared(settings, sys.executable, PROGRAM, PROGRAM_BYTES // MIB, stop)
+    command = [*prefix_for(settings), sys.executable, PROGRAM, str(PROGRAM_BYTES // MIB), stop]
     with contextlib.ExitStack() as stack:
         programs = [
             stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
@@ -128,28 +131,27 @@ def switch_times(director, settings, stop):
     }
 
 
-def launch_overhead(settings):
-    """Two processes take short turns, so that the machine's moods reach both. There are several
-    pairs, since two processes of one program differ by more than the library adds."""
-    command = [sys.executable, "-c", LAUNCHES]
-    pytorch = prepare_pytorch(command, None, say)
-    plain = emulated_environment(os.environ, settings, daemon_folder(), pytorch)
+def launch_overhead(prefix, plain):
+    """With the command's `prefix`, over without it in the environment `plain`. Two processes take
+    short turns in a random order, so that the machine's moods reach both. There are many pairs,
+    since two processes of one program differ by more than the library adds."""
+    command, chance = [sys.executable, "-c", LAUNCHES], random.Random(0)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-
-    def burst(process):
-        print(file=process.stdin, flush=True)
-        return float(process.stdout.readline())
-
     ratios, times_s = [], []
     for pair in range(PAIRS):
         say(f"launches, pair {pair + 1} of {PAIRS}")
         with (
-            subprocess.Popen(shared(settings, *command), **pipes) as hooked,
+            subprocess.Popen([*prefix, *command], **pipes) as hooked,
             subprocess.Popen(command, env=plain, **pipes) as bare,
         ):
-            bursts = [(burst(hooked), burst(bare)) for _ in range(BURSTS)][2:]
-        ratios.append(statistics.median(ours / theirs for ours, theirs in bursts))
-        times_s += [theirs for _, theirs in bursts]
+            bursts = {hooked: [], bare: []}
+            for _ in range(BURSTS):
+                for process in chance.sample([hooked, bare], 2):
+                    print(file=process.stdin, flush=True)
+                    bursts[process].append(float(process.stdout.readline()))
+        ratios.append(statistics.median(map(operator.truediv, bursts[hooked], bursts[bare])))
+        times_s += bursts[bare]
+    say(str(ratios))
     return {
         "solo_launch_overhead": statistics.median(ratios) - 1,
         "launch_us": statistics.median(times_s) * 1e6,
@@ -167,7 +169,9 @@ def main():
         daemon = Daemon(folder, settings)
         threading.Thread(target=daemon.serve, daemon=True).start()
         figures = switch_times(daemon.director, settings, Path(scratch, "stop"))
-        figures |= launch_overhead(settings)
+        pytorch = prepare_pytorch([sys.executable], None, say)
+        plain = emulated_environment(os.environ, settings, folder, pytorch)
+        figures |= launch_overhead(prefix_for(settings), plain)
         assert not client.look(folder).pool_used_bytes
     figures |= {"link_gb_per_s": rate / 1e9, **share_policy.figures()}
     print(json.dumps({name: round(value, 4) for name, value in figures.items()}))

@@ -72,6 +72,7 @@ VGPU_API Status cuMemAlloc_v2(void** pointer, size_t bytes) {
 
 // Freeing waits for the GPU, which is why a job that is short of memory crawls.
 VGPU_API Status cuMemFree_v2(void* pointer) {
+  if (pointer == nullptr) return CUDA_SUCCESS;
   if (is_on_board()) cuCtxSynchronize();
   const auto lock = lock_driver();
   const auto range = ranges().find(static_cast<char*>(pointer));

@@ -27,7 +27,8 @@ class Budget:
 
     def measure(self, used: int, programs: Sequence[Program], lost: Sequence[Program]) -> None:
         """While memory moves, reports lag behind the driver and give only bounds. The last figure
-        stands as long as it lies between them."""
+        stands as long as it lies between them, and no load fails for all its credit."""
         least = used - sum(program.claim(self.gpu) for program in [*programs, *lost])
         most = used - sum(program.least(self.gpu) for program in programs)
-        self.unmanaged = max(0, least, min(self.unmanaged, most))
+        is_doubted = any(program.report.trouble for program in programs)
+        self.unmanaged = max(0, least, most if is_doubted else min(self.unmanaged, most))

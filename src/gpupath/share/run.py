@@ -1,5 +1,6 @@
 """`gpupath share run`."""
 
+import math
 import os
 import secrets
 import shutil
@@ -40,6 +41,9 @@ def settings_from(flags: Mapping[str, Any]) -> Settings:
         raise InputError(
             "--emulate is less than one page of a GPU, 2 MiB; give a size such as 1GiB"
         )
+    for name, value in flags.items():
+        if isinstance(value, float) and math.isnan(value):
+            raise InputError(f"--{name.replace('_', '-')} is not a number; give seconds")
     if settings.link_rate == 0:
         raise InputError("--link-rate 0 would copy nothing; leave it out for an unpaced link")
     if (settings.pinned or 0) > (available := processes.available_bytes()):
