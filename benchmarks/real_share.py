@@ -56,7 +56,7 @@ def take_turns(prefix, plain, allocator, scratch):
             if time.monotonic() > deadline:
                 sys.exit(f"waited {TIMEOUT_S} s for {SWITCHES} switches")
             time.sleep(0.2)
-        if not stop.exists() or any([program.wait(TIMEOUT_S) for program in programs]):
+        if not stop.exists() or any(program.wait(TIMEOUT_S) for program in programs):
             sys.exit(f"a program failed with {allocator}")
     finally:
         for program in programs:

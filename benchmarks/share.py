@@ -35,7 +35,7 @@ PROGRAMS, PROGRAM_BYTES = 3, 768 * MIB
 LINK_BYTES_PER_S = 10**9
 LAP = 2 * PROGRAMS  # Switches. They alternate between two sizes.
 LAPS = 3
-PAIRS, BURSTS = 15, 50
+PAIRS, BURSTS = 31, 20
 TIMEOUT_S = 300
 
 LAUNCHES = """
@@ -151,7 +151,6 @@ def launch_overhead(prefix, plain):
                     bursts[process].append(float(process.stdout.readline()))
         ratios.append(statistics.median(map(operator.truediv, bursts[hooked], bursts[bare])))
         times_s += bursts[bare]
-    say(str(ratios))
     return {
         "solo_launch_overhead": statistics.median(ratios) - 1,
         "launch_us": statistics.median(times_s) * 1e6,
@@ -163,7 +162,7 @@ def main():
     rate = LINK_BYTES_PER_S if reached >= LINK_BYTES_PER_S else round(reached / 2)
     settings = Settings(emulate=GIB, link_rate=rate, slice=2.0)
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ |= {"XDG_RUNTIME_DIR": scratch, "OMP_NUM_THREADS": "1"}
+        os.environ |= {"XDG_RUNTIME_DIR": scratch, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
         make_private(folder := daemon_folder())
         take_folder(folder)
         daemon = Daemon(folder, settings)

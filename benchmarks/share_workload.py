@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-IS_EMULATED = "GPUPATH_VGPU_BOARD" in os.environ
+IS_EMULATED = "GPUPATH_VGPU_BOARD" in os.environ  # It computes nothing for Triton and cuDNN.
 ROW_BYTES = 16 << 20
 
 
@@ -45,7 +45,8 @@ def work(share, stop):
     while True:
         by_graph.zero_()
         graph.replay()
-        results = [by_graph, by_triton(matrix), matrix @ matrix, torch.conv2d(images, filters)]
+        results = [by_graph, by_triton(matrix), matrix @ matrix]
+        results += [] if IS_EMULATED else [torch.conv2d(images, filters)]
         results.append(torch.stack([row.sum() for row in rows]))
         digest = hashlib.sha256(b"".join(result.cpu().numpy().tobytes() for result in results))
         print(digest.hexdigest(), flush=True)

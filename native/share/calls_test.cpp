@@ -160,7 +160,7 @@ TEST_CASE("a forked child keeps none of its parent's files") {
   if (child == 0) {
     const char* look =
         "ls -l /proc/$PPID/fd | cat - /proc/$PPID/maps | grep -E 'pool|spill|members'";
-    _exit(WEXITSTATUS(std::system(look)) != 1);  // NOLINT(cert-env33-c)
+    _exit(WEXITSTATUS(std::system(look)) != 1);  // NOLINT(bugprone-command-processor)
   }
   await_success(child);
   CHECK(holds(address, 8 * kMiB, 3));

@@ -11,7 +11,9 @@ namespace {
 // How much work may be queued. A drain takes about so long.
 constexpr auto kQueuedTime = 100ms;
 constexpr uint64_t kLargestBatch = 2048;
+// Without a call for so long, a program is idle. If nobody waits, that is not worth many reports.
 constexpr auto kQuietTime = 30ms;
+constexpr auto kUncontendedQuietTime = 250ms;
 
 // In this order, since a call may come and go between the two reads.
 bool are_all_out(const std::atomic<uint64_t>& ended, const std::atomic<uint64_t>& begun) {
@@ -90,6 +92,7 @@ void Gate::nudge() {
 // Calls alone do not tell, since a program may queue a minute of work and go to sleep. Asking the
 // GPU costs a little, so that is done only when the answer matters.
 void Gate::watch_activity() {
+  const auto quiet_time = is_bounded_ ? kQuietTime : kUncontendedQuietTime;
   const uint64_t activity = turnstile.entered + turnstile.waits_begun;
   if (std::exchange(activity_, activity) != activity ||
       !are_all_out(turnstile.left, turnstile.entered) ||
@@ -97,7 +100,7 @@ void Gate::watch_activity() {
     active_at_ = Clock::now();
     idle_ticket_ = 0;
     is_busy_ = true;
-  } else if (is_busy_ && Clock::now() - active_at_ > kQuietTime) {
+  } else if (is_busy_ && Clock::now() - active_at_ > quiet_time) {
     const bool matters = is_bounded_ && is_open();
     if (matters && idle_ticket_ == 0) idle_ticket_ = contexts_.settle();
     is_busy_ = matters && !contexts_.has_settled(idle_ticket_);

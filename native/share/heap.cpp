@@ -78,10 +78,11 @@ Status Heap::free(Lock& lock, char* address) {
   if (after != gaps.by_address.end() && after->second.slab == &allocation) {
     bytes += gaps.remove(after->first).bytes;
   }
-  if (auto before = gaps.by_address.lower_bound(address); before != gaps.by_address.begin()) {
-    if ((--before)->second.slab == &allocation && before->first + before->second.bytes == address) {
-      address = before->first;
-      bytes += gaps.remove(address).bytes;
+  if (const auto next = gaps.by_address.lower_bound(address); next != gaps.by_address.begin()) {
+    const auto [start, before] = *std::prev(next);
+    if (before.slab == &allocation && start + before.bytes == address) {
+      address = start;
+      bytes += gaps.remove(start).bytes;
     }
   }
   if (bytes < allocation.bytes()) {

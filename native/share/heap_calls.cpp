@@ -40,7 +40,8 @@ Status allocate_in_order(const Call& call, Gpu* gpu, char** address, size_t byte
   }
   Heap& heap = program().heap;
   Lock lock = program().monitor.lock();
-  if ((*address = heap.reuse(*gpu, bytes, key_of(call, stream))) != nullptr) return CUDA_SUCCESS;
+  *address = heap.reuse(*gpu, bytes, key_of(call, stream));
+  if (*address != nullptr) return CUDA_SUCCESS;
   heap.trim(lock);
   return heap.allocate(lock, *gpu, nullptr, bytes, address);
 }

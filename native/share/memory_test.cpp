@@ -44,7 +44,7 @@ unsigned long long rights_of(int device, CUdeviceptr address) {
 TEST_CASE("pieces of every size keep their bytes, and all room comes back") {
   use_gpu(0);
   const size_t before = free_bytes();
-  std::mt19937 chance(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 chance(1);  // NOLINT(bugprone-random-generator-seed)
   std::map<CUdeviceptr, std::pair<size_t, unsigned char>> pieces;
   for (int step = 1; step <= 600; ++step) {
     if (pieces.size() < 30) {

@@ -86,8 +86,9 @@ std::optional<Mover::Job> Mover::next_on_host(Gpu& gpu) {
   if (store_.bytes_in(Tier::kPinned) > order.pinned && order.mode == Mode::kHold) {
     if (Chunk* chunk = first_from(gpu.off, kPartlyPinned)) return Job{Move::kUnpin, chunk};
   }
-  if (Chunk* chunk = order.prefetch ? last_below(gpu.off, kPinned) : nullptr) {
-    if (pinned_room() >= unpinned_bytes(*chunk)) return Job{Move::kPin, chunk};
+  Chunk* nearest = order.prefetch ? last_below(gpu.off, kPinned) : nullptr;
+  if (nearest != nullptr && pinned_room() >= unpinned_bytes(*nearest)) {
+    return Job{Move::kPin, nearest};
   }
   if (order.mode != Mode::kHold) return {};
   if (pageable > store_.pageable_limit() && store_.has_disk_room()) {

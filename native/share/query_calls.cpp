@@ -2,7 +2,6 @@
 // program's alone, and most need no turn.
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "actions.h"
 #include "program.h"
@@ -31,7 +30,10 @@ std::optional<Extent> extent_at(char* address) {
 
 // False if only the driver knows.
 bool answer(const Extent& extent, int attribute, char* address, void* value) {
-  const auto give = [&](auto known) { return std::memcpy(value, &known, sizeof known) != nullptr; };
+  const auto give = [&](auto known) {
+    *static_cast<decltype(known)*>(value) = known;
+    return true;
+  };
   const Piece* piece = extent.piece;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT: return give(piece != nullptr ? piece->context : nullptr);

@@ -48,10 +48,12 @@ int Spill::reserve(size_t blocks) {
   const size_t before = reserved();
   int error = 0;
   while (error == 0 && reserved() < blocks && !holes_.empty()) {
-    if ((error = allocate(holes_.back(), 1)) == 0) holes_.pop_back();
+    error = allocate(holes_.back(), 1);
+    if (error == 0) holes_.pop_back();
   }
   if (error == 0 && reserved() < blocks) {
-    if ((error = allocate(end_, blocks - end_)) == 0) end_ = blocks;
+    error = allocate(end_, blocks - end_);
+    if (error == 0) end_ = blocks;
   }
   if (error != 0) trim(before);
   return error;

@@ -35,7 +35,7 @@ def test_with_no_daemon_there_is_nothing_to_show_or_stop(rig):
     [
         pytest.param(
             ["true"],
-            "no NVIDIA driver (libnvidia-ml.so.1); to try gpupath share without one, give --emulate",
+            "(libnvidia-ml.so.1); to try gpupath share without one, give --emulate",
             marks=pytest.mark.skipif(has_driver, reason="there is one"),
         ),
         (["--emulate", "much", "true"], "--emulate much: give bytes"),

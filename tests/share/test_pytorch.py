@@ -51,9 +51,10 @@ def test_the_same_with_no_flags_and_either_cuda(rig, python, allocator):
 def test_training_gives_the_same_bits_as_alone_and_too_much_is_pytorchs_own_error(rig):
     source = textwrap.dedent("""
         import torch
+        from torch import nn
         torch.manual_seed(0)
         ballast = torch.ones(40 << 20, dtype=torch.uint8, device="cuda")
-        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+        model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
         optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.01)
         x, count = torch.randn(256, 64).cuda(), torch.zeros(1, device="cuda")
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -1,4 +1,4 @@
-"""A program that calls the driver itself. It evaluates each line of its input, and answers in JSON."""
+"""A program that calls the driver itself. It evaluates each line of input, to JSON."""
 
 import ctypes
 import json
