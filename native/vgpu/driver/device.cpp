@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <new>
 #include <utility>
 
 #include "../control.h"
@@ -28,7 +29,8 @@ constexpr int kBusWidthBits = 5120;
 constexpr int64_t kStackBytes = 1024;
 constexpr int64_t kContextBaseBytes = int64_t{320} << 20;
 
-auto& contexts = *new std::array<Context, kMaxDevices>{};
+// Never destroyed, since other libraries use CUDA as the process ends.
+auto& contexts = *new (std::nothrow) std::array<Context, kMaxDevices>{};
 thread_local Context* current = nullptr;
 
 struct Architecture {
