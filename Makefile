@@ -29,7 +29,7 @@ test: lint native-test
 
 test-full: test thread-test verbs-test frameworks
 	pytest -m full
-	for name in accuracy collective_model collectives faults flow_engine multi_nic \
+	for name in accuracy collective_model collectives faults flow_engine multi_nic one_sided \
 		record_cost replay share sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
@@ -69,9 +69,9 @@ build/tidy/%_tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=
 # clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
 # are checked as one, under the name that makes the analyzer look into the files a unit includes.
 UNITS := transport net transport_tests share share_tests
-transport_FILES := $(filter-out %_test.cpp %/module.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp))
+transport_FILES := $(filter-out %_test.cpp %/module.cpp %/direct_host.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp native/onesided/*.cpp))
 net_FILES := $(filter-out %_test.cpp,$(wildcard native/nccl/net*.cpp))
-transport_tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp) native/nccl/net_test.cpp
+transport_tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp native/onesided/*_test.cpp native/nccl/net*_test.cpp)
 share_tests_FILES := $(wildcard native/share/*_test.cpp)
 share_FILES := $(filter-out %_test.cpp,$(wildcard native/share/*.cpp))
 ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$(CPP)))
@@ -85,7 +85,10 @@ build/tidy/%/UnifiedSource.ok: $$($$*_FILES) $(filter %.h,$(CPP)) .clang-tidy
 
 # A file is checked again only when it or a header has changed.
 TIDY_FLAGS = -p build/native
-build/tidy/native/flow/module.cpp.ok build/tidy/native/comm/module.cpp.ok: TIDY_FLAGS = -p build/package
+build/tidy/native/flow/module.cpp.ok build/tidy/native/comm/module.cpp.ok \
+	build/tidy/native/onesided/module.cpp.ok: TIDY_FLAGS = -p build/package
+build/tidy/native/onesided/direct_host.cpp.ok: TIDY_FLAGS = -- -std=c++20 \
+	-isystem $(SITE)/nvidia/nccl/include -isystem $(SITE)/nvidia/cu13/include
 build/tidy/native/nccl/tuner.cpp.ok: TIDY_FLAGS = -- -std=c++20
 build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
 	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include

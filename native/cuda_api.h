@@ -1,5 +1,5 @@
-// CUDA's driver API as far as the transport and the sharing library use it, so that building needs
-// no toolkit. tests/comm/test_headers.py holds these to NVIDIA's header.
+// CUDA's driver API as far as gpupath calls it, so that building needs
+// no toolkit. tests/comm/test_cuda.py holds these to NVIDIA's header.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,12 @@ constexpr int CU_STREAM_CAPTURE_MODE_RELAXED = 2;
 constexpr int CU_EVENT_BLOCKING_SYNC = 1;
 constexpr int CU_EVENT_DISABLE_TIMING = 2;
 constexpr int CU_MEMHOSTREGISTER_PORTABLE = 1;
+constexpr int CU_MEMHOSTALLOC_PORTABLE = 1;
+constexpr int CU_MEMHOSTALLOC_DEVICEMAP = 2;
+constexpr int CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1;
+constexpr int CU_MEM_ALLOC_GRANULARITY_RECOMMENDED = 1;
+constexpr int CU_MULTICAST_GRANULARITY_MINIMUM = 0;
+constexpr int CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132;
 constexpr int CU_MEMORYTYPE_DEVICE = 2;
 constexpr int CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM = 2;
 constexpr int CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110;
@@ -71,6 +77,13 @@ struct CUmemAccessDesc {
   int flags;
 };
 
+struct CUmulticastObjectProp {
+  unsigned numDevices;
+  size_t size;
+  unsigned long long handleTypes;
+  unsigned long long flags;
+};
+
 struct CUmemPoolProps {
   int allocType;
   int handleTypes;
@@ -120,6 +133,16 @@ int cuMemAddressFree(void* pointer, size_t bytes);
 int cuMemMap(void* pointer, size_t bytes, size_t offset, uint64_t handle, uint64_t flags);
 int cuMemUnmap(void* pointer, size_t bytes);
 int cuMemSetAccess(void* pointer, size_t bytes, const CUmemAccessDesc* access, size_t count);
+int cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp* properties, int option);
+int cuMemExportToShareableHandle(void* file, uint64_t handle, int type, uint64_t flags);
+int cuMemImportFromShareableHandle(uint64_t* handle, intptr_t file, int type);
+int cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags);
+int cuMemFreeHost(void* pointer);
+int cuMulticastGetGranularity(size_t* bytes, const CUmulticastObjectProp* properties, int option);
+int cuMulticastCreate(uint64_t* handle, const CUmulticastObjectProp* properties);
+int cuMulticastAddDevice(uint64_t handle, int device);
+int cuMulticastBindMem(uint64_t handle, size_t offset, uint64_t memory, size_t memory_offset,
+                       size_t bytes, uint64_t flags);
 int cuModuleLoadData(void** module, const void* image);
 int cuModuleGetFunction(void** function, void* module, const char* name);
 int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,

@@ -1,9 +1,12 @@
 if(NOT GPUPATH_TESTS)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cpp)
-  target_link_libraries(_native PRIVATE comm)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cpp ../onesided/module.cpp)
+  target_link_libraries(_native PRIVATE comm onesided)
   install(TARGETS _native LIBRARY DESTINATION gpupath/comm)
-  # NVRTC compiles it for the user's GPU.
-  install(FILES reduce.h DESTINATION gpupath/comm/source)
+  # These are compiled for the user's GPU, and lie as they do here.
+  install(FILES reduce.h DESTINATION gpupath/comm/source/comm)
+  install(FILES ../onesided/direct_host.cpp ../onesided/kernels.h ../onesided/low_latency.h ../onesided/rows.h
+    ../onesided/throughput.h DESTINATION gpupath/comm/source/onesided)
+  install(DIRECTORY ../device DESTINATION gpupath/comm/source)
 endif()

@@ -8,24 +8,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "binding.h"
 #include "group.h"
 
 namespace gpupath::comm {
 namespace {
-
-namespace nb = nanobind;
-
-constexpr Duration kSignalInterval = 100ms;
-
-// Python's lock is never held while waiting for the transport's, and so cannot deadlock with it.
-template <typename Work>
-auto locked(Transport& transport, Work work) {
-  const nb::gil_scoped_release released;
-  Lock lock = transport.lock();
-  return work(lock);
-}
-
-nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 Card card_from(const nb::bytes& bytes) {
   std::string_view text(bytes.c_str(), bytes.size());
@@ -323,4 +310,5 @@ void bind(nb::module_& module) {
 
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   gpupath::comm::bind(module);
+  gpupath::comm::bind_one_sided(module);
 }

@@ -38,13 +38,17 @@ const Device& Devices::at(int device) const {
 Transport& Devices::transport_of(int device) {
   const std::scoped_lock guard(mutex_);
   std::unique_ptr<Transport>& known = transports_[device];
-  if (known) return *known;
+  if (!known) known = make_transport(device);
+  return *known;
+}
+
+std::unique_ptr<Transport> Devices::make_transport(int device) const {
   std::vector<Nic> nics;
   std::ranges::transform(devices_, std::back_inserter(nics), &Device::nic);
   auto made = std::make_unique<Transport>(settings_);
   const Lock lock = made->lock();
   made->open_nics(nics, device);
-  return *(known = std::move(made));
+  return made;
 }
 
 }  // namespace gpupath::net

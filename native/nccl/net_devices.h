@@ -23,6 +23,8 @@ class Devices : Pinned {
   const Device& at(int device) const;
   // It owns the device's NIC, and borrows the others.
   Transport& transport_of(int device);
+  // Another such, for a user that cannot share one.
+  std::unique_ptr<Transport> make_transport(int device) const;
 
   Duration timeout() const { return timeout_; }
   bool has_gpus() const { return gpus_ > 0; }

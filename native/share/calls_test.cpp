@@ -9,7 +9,7 @@
 #include "rig_test.h"
 
 extern "C" CUresult gpupath_run_on_host(CUfunction function, void (*twin)(void** arguments));
-extern "C" void gpupath_declare_arguments(CUfunction function, size_t count);
+extern "C" void gpupath_declare_arguments(CUfunction function, size_t count, const size_t* bytes);
 
 using namespace rig;
 
@@ -22,7 +22,8 @@ CUfunction counting_kernel() {
   OK(cuModuleLoadData(&module, ""));
   OK(cuModuleGetFunction(&function, module, "count"));
   gpupath_run_on_host(function, [](void** arguments) { ++**static_cast<char**>(arguments[0]); });
-  gpupath_declare_arguments(function, 1);
+  const size_t bytes = sizeof(CUdeviceptr);
+  gpupath_declare_arguments(function, 1, &bytes);
   return function;
 }
 

@@ -1,4 +1,4 @@
-# The transport and what is built on it: the backend's groups, and NCCL's net and tuner plugins.
+# The transport and what is built on it: the backend's groups, windows, and NCCL's plugins.
 find_package(Threads REQUIRED)
 set(native ${PROJECT_SOURCE_DIR}/native)
 
@@ -9,13 +9,17 @@ function(add_transport suffix)
     tcp_stream.cpp transport.cpp verbs.cpp wire.cpp)
   add_library(comm${suffix} STATIC
     ${native}/comm/exchange.cpp ${native}/comm/group.cpp ${native}/comm/verdict.cpp)
-  add_library(nccl-net-gpupath${suffix} MODULE
-    ${native}/nccl/net.cpp ${native}/nccl/net_devices.cpp ${native}/nccl/net_ends.cpp)
+  add_library(onesided${suffix} STATIC ${native}/onesided/endpoint.cpp ${native}/onesided/faults.cpp
+    ${native}/onesided/node_memory.cpp ${native}/onesided/proxy.cpp ${native}/onesided/queues.cpp
+    ${native}/onesided/scrambler.cpp)
+  add_library(nccl-net-gpupath${suffix} MODULE ${native}/nccl/net.cpp
+    ${native}/nccl/net_devices.cpp ${native}/nccl/net_ends.cpp ${native}/nccl/net_rma.cpp)
   add_library(nccl-tuner-gpupath${suffix} MODULE ${native}/nccl/tuner.cpp)
   target_link_libraries(transport${suffix} PUBLIC Threads::Threads rt ${CMAKE_DL_LIBS})
   target_link_libraries(comm${suffix} PUBLIC transport${suffix})
-  target_link_libraries(nccl-net-gpupath${suffix} PRIVATE transport${suffix})
-  foreach(target transport comm nccl-net-gpupath nccl-tuner-gpupath)
+  target_link_libraries(onesided${suffix} PUBLIC transport${suffix})
+  target_link_libraries(nccl-net-gpupath${suffix} PRIVATE onesided${suffix})
+  foreach(target transport comm onesided nccl-net-gpupath nccl-tuner-gpupath)
     set_target_properties(${target}${suffix} PROPERTIES POSITION_INDEPENDENT_CODE ON
       CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
     # Version 10 of the net interface never says when its threads may stop.
@@ -28,14 +32,15 @@ function(add_transport_test suffix)
   add_transport("${suffix}")
   set(test transport${suffix}_test)
   add_executable(${test} transport_test.cpp gpu_test.cpp
-    ${native}/comm/group_test.cpp ${native}/nccl/net_test.cpp)
-  set_target_properties(${test} PROPERTIES UNITY_BUILD ON)
+    ${native}/comm/group_test.cpp ${native}/nccl/net_test.cpp ${native}/nccl/net_rma_test.cpp
+    ${native}/onesided/proxy_test.cpp ${native}/onesided/queues_test.cpp)
+  set_target_properties(${test} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${test} PRIVATE -O0)
   add_dependencies(${test} nccl-net-gpupath${suffix} nccl-tuner-gpupath${suffix})
   target_compile_definitions(${test} PRIVATE
     NET_PLUGIN="$<TARGET_FILE:nccl-net-gpupath${suffix}>"
     TUNER_PLUGIN="$<TARGET_FILE:nccl-tuner-gpupath${suffix}>")
-  target_link_libraries(${test} PRIVATE comm${suffix} doctest::doctest)
+  target_link_libraries(${test} PRIVATE comm${suffix} onesided${suffix} doctest::doctest)
   add_test(NAME transport${suffix} COMMAND ${test} --test-suite-exclude=gpu)
   set_tests_properties(transport${suffix} PROPERTIES RESOURCE_LOCK loopback_nics)
 endfunction()
@@ -58,7 +63,7 @@ if(GPUPATH_TESTS)
   set_directory_properties(PROPERTIES
     COMPILE_OPTIONS "-fsanitize=thread;-g1;-O1" LINK_OPTIONS -fsanitize=thread)
   add_transport_test(_threads)
-  set_target_properties(transport_threads comm_threads nccl-net-gpupath_threads
+  set_target_properties(transport_threads comm_threads onesided_threads nccl-net-gpupath_threads
     nccl-tuner-gpupath_threads transport_threads_test PROPERTIES EXCLUDE_FROM_ALL ON)
   set_tests_properties(transport_threads PROPERTIES
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1:atexit_sleep_ms=0)

@@ -1,45 +1,16 @@
 #include "gpu.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <map>
 #include <mutex>
 
-#include "../cuda_api.h"
+#include "driver.h"
 
 namespace gpupath::transport {
 namespace {
 
-using namespace cuda;
-
 constexpr unsigned kBlockThreads = 256;
 constexpr size_t kMostBlocks = 32;  // The rest of the GPU is the job's.
-
-void* driver() {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
-  return library;
-}
-
-void* find(const char* name) {
-  if (driver() == nullptr) throw Error("GPU memory needs NVIDIA's driver, and there is none");
-  return dlsym(driver(), name);
-}
-
-// TRY gives the call's status, and -1 if the driver lacks it. MUST throws.
-#define TRY(name, ...)                                                            \
-  [&] {                                                                           \
-    static auto* const function = reinterpret_cast<decltype(&name)>(find(#name)); \
-    return function != nullptr ? function(__VA_ARGS__) : -1;                      \
-  }()
-#define MUST(name, ...) require(TRY(name, __VA_ARGS__), #name)
-
-void require(int status, const char* call) {
-  if (status == 0) return;
-  const char* name = nullptr;
-  TRY(cuGetErrorName, status, &name);
-  throw Error(std::string(call) + ": " + (name != nullptr ? name : "the driver lacks it"));
-}
 
 }  // namespace
 

@@ -19,7 +19,7 @@ namespace vgpu {
 struct Function {
   std::string name;
   void (*twin)(void** arguments) = nullptr;
-  size_t argument_words = 0;
+  std::vector<size_t> argument_bytes = {};
 };
 
 namespace {
@@ -64,15 +64,18 @@ Status launch(const Function* function, Stream* stream) {
 // Arguments of unknown size cannot be kept for later, so then the launch waits for its kernel.
 Status run_twin_late(const Function& function, Stream* stream, void** arguments) {
   const auto twin = function.twin;
-  if (function.argument_words == 0) {
+  if (function.argument_bytes.empty()) {
     submit_late(stream, [=] { twin(arguments); });
     return cuStreamSynchronize(stream);
   }
-  std::vector<uint64_t> words(function.argument_words);
-  for (size_t i = 0; i < words.size(); ++i) std::memcpy(&words[i], arguments[i], sizeof words[i]);
-  submit_late(stream, [twin, words]() mutable {
-    std::vector<void*> kept(words.size());
-    for (size_t i = 0; i < words.size(); ++i) kept[i] = &words[i];
+  std::vector<std::vector<char>> copies;
+  for (const size_t bytes : function.argument_bytes) {
+    const auto* argument = static_cast<const char*>(*arguments++);
+    copies.emplace_back(argument, argument + bytes);
+  }
+  submit_late(stream, [twin, copies]() mutable {
+    std::vector<void*> kept(copies.size());
+    for (size_t i = 0; i < copies.size(); ++i) kept[i] = copies[i].data();
     twin(kept.data());
   });
   return CUDA_SUCCESS;
@@ -145,9 +148,9 @@ VGPU_API Status gpupath_run_on_host(Function* function, void (*twin)(void** argu
   return CUDA_SUCCESS;
 }
 
-// The kernel takes `count` arguments of 8 bytes each.
-VGPU_API void gpupath_declare_arguments(Function* function, size_t count) {
-  function->argument_words = count;
+// The sizes of its arguments.
+VGPU_API void gpupath_declare_arguments(Function* function, size_t count, const size_t* bytes) {
+  function->argument_bytes.assign(bytes, bytes + count);
 }
 
 VGPU_API Status cuLaunchCooperativeKernel(Function* function, unsigned, unsigned, unsigned,

@@ -17,6 +17,7 @@ constexpr std::string_view kNames[] = {"all_reduce", "all_gather", "reduce_scatt
 
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped;
+thread_local std::string next_meaning;  // The fields of its event, from the name on.
 
 bool is_point_to_point(const Call& call) {
   return call.kind == Kind::kSend || call.kind == Kind::kReceive;
@@ -37,6 +38,11 @@ void submit_collective(std::span<const Call> calls, Kind kind, size_t bytes, int
 
 void submit_collectives(std::span<const Call> calls) {
   const Call& first = calls.front();
+  if (!next_meaning.empty()) {
+    const json::Raw meaning{next_meaning};
+    submit_kernel(calls, "collective", json::fields(first.communicator->id, meaning));
+    return next_meaning.clear();
+  }
   size_t bytes = 0;
   for (const Call& call : calls) bytes += call.share_bytes();
   if (first.is_shared_out()) bytes *= first.communicator->size;
@@ -130,6 +136,11 @@ size_t Call::share_bytes() const {
 bool Call::is_shared_out() const {
   return kind != Kind::kAllReduce && kind != Kind::kBroadcast && kind != Kind::kReduce &&
          !is_point_to_point(*this);
+}
+
+// This thread's next collective stands for a dispatch or a combine of gpupath.comm.
+VGPU_API void gpupath_mean_exchange(const char* name, size_t bytes, int experts, int top_k) {
+  next_meaning = json::fields(name, bytes, 0, 1, json::Raw{"[],[]"}, experts, top_k);
 }
 
 VGPU_API NcclStatus ncclGroupStart() {

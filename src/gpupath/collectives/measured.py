@@ -16,7 +16,7 @@ from gpupath.collectives.fits import Fits, shipped_fits
 from gpupath.collectives.layout import Groups
 from gpupath.collectives.model import Collectives, Transfer
 from gpupath.collectives.names import Op
-from gpupath.collectives.schedules import Splits
+from gpupath.collectives.schedules import Routing, Splits
 from gpupath.collectives.settings import NcclSettings
 from gpupath.collectives.sweep import launching_s, over_all_ranks
 
@@ -121,9 +121,11 @@ class MeasuredCollectives(Collectives):
         groups: Groups,
         *,
         root: int = 0,
-        splits: Splits | None = None,
+        splits: Splits | Routing | None = None,
     ) -> Transfer:
         fitted = super().transfer(op, size_bytes, groups, root=root, splits=splits)
+        if isinstance(splits, Routing):
+            return fitted  # nccl-tests measure nothing of it.
         timed_as = Op.SEND_RECV if fitted.op == Op.SHIFT else Op(fitted.op)
         nodes = len(np.unique(self._domain_of[list(groups[0])]))
         misses = self._misses.get((timed_as, len(groups[0]), nodes))

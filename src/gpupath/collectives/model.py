@@ -8,7 +8,7 @@ import numpy as np
 
 from gpupath.cluster import Cluster
 from gpupath.cluster.arrays import Ints, sum_by
-from gpupath.collectives import memory
+from gpupath.collectives import experts_timer, memory
 from gpupath.collectives.chooser import Choice
 from gpupath.collectives.fits import Fits, local_class, shipped_fits
 from gpupath.collectives.graphs import search
@@ -16,7 +16,7 @@ from gpupath.collectives.layout import Groups, Layout, Shape, find_layouts
 from gpupath.collectives.load import Contention, Load, shared_s_per_byte
 from gpupath.collectives.names import ROOTED, Algorithm, Op, Protocol, find_op
 from gpupath.collectives.plan import Plan
-from gpupath.collectives.schedules import Splits
+from gpupath.collectives.schedules import EXCHANGES, Routing, Splits
 from gpupath.collectives.settings import NcclSettings
 from gpupath.collectives.timer import Timer
 from gpupath.collectives.traffic import join_phases
@@ -65,7 +65,7 @@ class Transfer:
         """
         parts = self._run.parts if self._run else []
         listed = sum(plan.layout.ranks.size * plan.layout.shape.ranks for plan, _ in parts)
-        if self.op == Op.ALL_TO_ALL and listed > MAX_LISTED_PAIRS:
+        if self.op in (Op.ALL_TO_ALL, *EXCHANGES) and listed > MAX_LISTED_PAIRS:
             return None
         keys, sizes = [np.zeros(0, dtype=np.int64)], [np.zeros(0)]
         for plan, choice in parts:
@@ -87,7 +87,7 @@ class Collectives:
         self._settings = settings
         self._fits = fits or shipped_fits()
         self._layouts: dict[Groups, list[Layout]] = {}
-        self._plans: dict[tuple[Op, Layout, int, Splits | None], Plan] = {}
+        self._plans: dict[tuple[Op, Layout, int, Splits | Routing | None], Plan] = {}
         self._runs: dict[tuple[tuple[Plan, Choice], ...], _Run] = {}
         self._contention = Contention(self._router.links.bytes_per_s)
 
@@ -105,16 +105,19 @@ class Collectives:
         groups: Groups,
         *,
         root: int = 0,
-        splits: Splits | None = None,
+        splits: Splits | Routing | None = None,
     ) -> Transfer:
         """Sibling groups run `op` at once, and contend.
 
         Each group holds global ranks in its own order, and `root` is a place in each. For
         send_recv a group is (source, destination). `size_bytes` is the whole buffer, as in
-        nccl-tests; with the `splits` of an uneven all-to-all, it is the members' mean. Raises
-        InputError if there is no route, or the settings leave no algorithm.
+        nccl-tests; with the `splits` of an uneven all-to-all, it is the members' mean. With a
+        Routing, `op` only names the exchange. Raises InputError if there is no route, or the
+        settings leave no algorithm.
         """
-        named = find_op(op)
+        is_routed = isinstance(splits, Routing)
+        named = Op.ALL_TO_ALL if is_routed else find_op(op)
+        name = op if is_routed else named.value
         runs_as = Op.ALL_REDUCE if named == Op.BARRIER else named
         if named == Op.SEND_RECV:
             groups = tuple((src,) if src == dst else (src, dst) for src, dst in groups)
@@ -131,11 +134,14 @@ class Collectives:
         if not plans:
             copy_s = max(self._alone_s(runs_as, size_bytes, each.shape) for each in layouts)
             return Transfer(
-                named.value, size_bytes, len(groups), Algorithm.LOCAL.value, "", 0, copy_s, 0.0
+                name, size_bytes, len(groups), Algorithm.LOCAL.value, "", 0, copy_s, 0.0
             )
 
         choosers = {plan.layout.shape: plan.chooser for plan in plans}
-        choices = {shape: chooser.choose(size_bytes) for shape, chooser in choosers.items()}
+        choices = {
+            shape: experts_timer.CHOICE if is_routed else chooser.choose(size_bytes)
+            for shape, chooser in choosers.items()
+        }
         run = self._run(runs_as, tuple((plan, choices[plan.layout.shape]) for plan in plans))
         latency_s, _, choice = max(
             (
@@ -145,7 +151,7 @@ class Collectives:
             key=lambda timed: timed[0] + timed[1],
         )
         return Transfer(
-            op=named.value,
+            op=name,
             size_bytes=size_bytes,
             groups=len(groups),
             algorithm=choice.algorithm.value,
@@ -176,7 +182,7 @@ class Collectives:
             layouts = self._layouts[groups] = find_layouts(self._router, groups or ((),))
         return layouts
 
-    def _plan(self, op: Op, layout: Layout, root: int, splits: Splits | None) -> Plan:
+    def _plan(self, op: Op, layout: Layout, root: int, splits: Splits | Routing | None) -> Plan:
         key = (op, layout, root, splits)
         if key not in self._plans:
             self._plans[key] = Plan(self._router, layout, op, root, self._settings, splits)
@@ -188,7 +194,11 @@ class Collectives:
             loads = []
             slowest: dict[Shape, tuple[Timer, Choice, float]] = {}
             for plan, choice in parts:
-                timer = Timer(op, plan, choice, self._fits)
+                timer = (
+                    experts_timer.ExpertsTimer(plan, plan.routing, self._fits)
+                    if plan.routing
+                    else Timer(op, plan, choice, self._fits)
+                )
                 loads.append(Load.of(timer, links))
                 pace, shape = float(loads[-1].alone_s_per_byte.max()), plan.layout.shape
                 if shape not in slowest or pace > slowest[shape][2]:

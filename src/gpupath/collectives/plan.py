@@ -4,7 +4,18 @@ fitted, and only the choice depends on the size."""
 from gpupath.collectives.chooser import Chooser
 from gpupath.collectives.layout import Layout
 from gpupath.collectives.names import Algorithm, Op
-from gpupath.collectives.schedules import AllToAll, Nvls, Pat, Rings, Schedule, Sends, Splits, Trees
+from gpupath.collectives.schedules import (
+    AllToAll,
+    Experts,
+    Nvls,
+    Pat,
+    Pattern,
+    Rings,
+    Routing,
+    Sends,
+    Splits,
+    Trees,
+)
 from gpupath.collectives.settings import NcclSettings
 from gpupath.collectives.traffic import Traffic, route
 from gpupath.network.routes import Router
@@ -18,15 +29,16 @@ class Plan:
         op: Op,
         root: int,
         settings: NcclSettings,
-        splits: Splits | None = None,
+        splits: Splits | Routing | None = None,
     ) -> None:
         self.layout = layout
         self.chooser = Chooser(op, layout.shape, settings)
         self._router, self._op, self._root, self._settings = router, op, root, settings
-        self._splits = splits
+        self._splits = splits if isinstance(splits, Splits) else None
+        self.routing = splits if isinstance(splits, Routing) else None
         self._traffic: dict[Algorithm, Traffic] = {}
 
-    def schedule(self, algorithm: Algorithm) -> Schedule:
+    def schedule(self, algorithm: Algorithm) -> Pattern:
         op, layout, graphs = self._op, self.layout, self.chooser.graphs
         orders = min(graphs.ring.count, graphs.channels)
         if algorithm == Algorithm.RING:
@@ -38,6 +50,8 @@ class Plan:
         if algorithm in (Algorithm.NVLS, Algorithm.NVLS_TREE):
             assert graphs.nvls is not None
             return Nvls(op, layout.node, layout.nvls_heads(graphs.nvls.count))
+        if self.routing:
+            return Experts(self.routing, layout.node)
         if op == Op.ALL_TO_ALL:
             return AllToAll(layout.shape.ranks, self._splits)
         return Sends(op, layout.shape.ranks, self._root)
@@ -46,7 +60,7 @@ class Plan:
         if algorithm not in self._traffic:
             graphs, settings = self.chooser.graphs, self._settings
             if algorithm == Algorithm.DIRECT:
-                pxn, channels = settings.p2p_pxn, graphs.peer_channels
+                pxn, channels = settings.p2p_pxn and not self.routing, graphs.peer_channels
             else:
                 orders = self.layout.shape.heads * (1 if algorithm == Algorithm.RING else 2)
                 pxn, channels = settings.pxn, max(graphs.channels // orders, 1)

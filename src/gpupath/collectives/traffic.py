@@ -6,7 +6,7 @@ import numpy as np
 
 from gpupath.cluster.arrays import Floats, Ints, totals, unroll
 from gpupath.collectives.layout import Layout
-from gpupath.collectives.schedules import Phase, Schedule, UniformPhase
+from gpupath.collectives.schedules import Pattern, Phase, UniformPhase
 from gpupath.network.flows import Paths
 from gpupath.network.routes import SWITCH, Hops, Router
 
@@ -35,7 +35,7 @@ class _Legs:
 
 
 def route(
-    router: Router, layout: Layout, schedule: Schedule, *, pxn: bool, connections: int
+    router: Router, layout: Layout, schedule: Pattern, *, pxn: bool, connections: int
 ) -> Traffic:
     """`connections` is how many an edge between nodes stands for; ECMP hashes each apart."""
     phases = schedule.phases(1)

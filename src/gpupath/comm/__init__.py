@@ -1,8 +1,26 @@
-"""The `gpupath` backend of torch.distributed. The names in `__all__` are public."""
+"""The backend of torch.distributed, windows, and MoE. The names in `__all__` are public."""
 
 from gpupath.comm.backend import register, status
+from gpupath.comm.compilers import include_path
+from gpupath.comm.moe.low_latency import ExpertTokens, LowLatencyMoe
+from gpupath.comm.moe.throughput import HighThroughputMoe, RankTokens
+from gpupath.comm.one_sided.communicator import OneSided
+from gpupath.comm.one_sided.company import Team
+from gpupath.comm.one_sided.windows import Window
 from gpupath.comm.standing import Status
 
-__all__ = ["Status", "register", "status"]
+__all__ = [
+    "ExpertTokens",
+    "HighThroughputMoe",
+    "LowLatencyMoe",
+    "OneSided",
+    "RankTokens",
+    "Status",
+    "Team",
+    "Window",
+    "include_path",
+    "register",
+    "status",
+]
 
 register()

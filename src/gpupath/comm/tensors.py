@@ -11,7 +11,7 @@ from torch import Tensor
 from gpupath.collectives.names import Op
 from gpupath.comm import _native
 from gpupath.comm.communicator import ON_HOST, Communicator
-from gpupath.comm.kernel import reduction_cubin
+from gpupath.comm.compilers import reduction_cubin
 from gpupath.comm.programs import Call
 
 _BITWISE = ("BAND", "BOR", "BXOR")

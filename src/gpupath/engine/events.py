@@ -87,6 +87,9 @@ class Collective(_Event, tag="collective"):
     # For an all-to-all with uneven splits, the bytes to and from each member.
     sent_bytes: tuple[Count, ...] = ()
     received_bytes: tuple[Count, ...] = ()
+    # For a dispatch or a combine, whose size is that of this rank's tokens.
+    experts: Count = 0
+    top_k: Count = 0
 
 
 class Exchange(_Event, tag="exchange"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gpupath.collectives import Collectives, Splits, Transfer
+from gpupath.collectives.schedules import EXCHANGES, Routing
 from gpupath.engine import events as ev
 from gpupath.engine.clock import Action, Agenda, SharedResource, to_ns
 from gpupath.engine.cohorts import Ranks
@@ -20,19 +21,26 @@ class Call:
     op: str
     size_bytes: int
     root: int = 0
-    splits: Splits | None = None
+    splits: Splits | Routing | None = None
 
     @staticmethod
     def of(event: ev.Collective) -> "Call":
         """An uneven all-to-all is known from one member's splits. The others are taken to send as
         it does or, if it sends evenly, to receive as it does."""
+        if event.op in EXCHANGES:
+            routing = Routing(*EXCHANGES[event.op], event.experts, event.top_k)
+            return Call(event.op, event.size_bytes, splits=routing)
         for sizes_bytes, are_sent in ((event.sent_bytes, True), (event.received_bytes, False)):
             if splits := Splits.of(sizes_bytes, are_sent=are_sent):
                 return Call(event.op, sum(sizes_bytes), splits=splits)
         return Call(event.op, event.size_bytes, event.root)
 
+    @property
+    def is_all_to_all(self) -> bool:
+        return self.op == "all_to_all" or self.op in EXCHANGES
+
     def matches(self, other: "Call") -> bool:
-        if self.op == other.op == "all_to_all":
+        if self.op == other.op and self.is_all_to_all:
             return True  # Each rank may send another amount.
         return self == other
 

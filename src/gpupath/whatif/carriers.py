@@ -121,7 +121,7 @@ class Managed:
     def request(self, call: Call, groups: Groups) -> Request:
         plain = self._nccl.request(call, groups)
         domain = self._site.cluster.ranks.domain[self._seats]
-        pairs = sum(len(group) ** 2 for group in groups) * (call.op == Op.ALL_TO_ALL)
+        pairs = sum(len(group) ** 2 for group in groups) * call.is_all_to_all
         leaves_a_node = any(np.ptp(domain[list(group)]) for group in groups)
         if not (plain.transfer.load and leaves_a_node and pairs <= _MOST_STRIPED_PAIRS):
             return plain
@@ -131,7 +131,7 @@ class Managed:
             return plain
         own_nics = self._lanes.own_nics(self._on_site(edges))
         load = self._striped(plain, layout, self._sound, own_nics * self._borrows)
-        is_planned = layout and call.op not in POINT_TO_POINT
+        is_planned = layout and not _is_direct(call)
         transfer = replace(
             _Striped(**vars(plain.transfer), plain=plain, alone=load, edges=edges),
             algorithm=layout.algorithm if layout and is_planned else plain.transfer.algorithm,
@@ -157,7 +157,7 @@ class Managed:
 
     def _find_edges(self, plain: Request, layout: Layout | None) -> Edges:
         call = plain.call
-        if layout is None or call.op in POINT_TO_POINT:
+        if layout is None or _is_direct(call):
             pairs = plain.transfer.pairs()
             assert pairs is not None
             return Edges(pairs[0], pairs[1], pairs[2] / call.size_bytes)
@@ -208,3 +208,7 @@ class Managed:
                 sent: Floats = np.bincount(src, share * is_paced).astype(np.float64)
                 load = load.no_faster_than(float(sent.max()) / bytes_per_s)
         return load
+
+
+def _is_direct(call: Call) -> bool:
+    return call.is_all_to_all or call.op in POINT_TO_POINT

@@ -68,7 +68,22 @@ class Step:
     pieces: Sequence[int]
 
 
-class Schedule(abc.ABC):
+class Pattern(abc.ABC):
+    @abc.abstractmethod
+    def phases(self, size_bytes: float) -> Sequence[Phase | UniformPhase]:
+        """All that moves for a buffer of this size, counted as nccl-tests counts it."""
+
+    def between_ranks(self, size_bytes: float) -> list[Phase]:
+        """The payload as if no switch took part."""
+        return [phase.listed() for phase in self.phases(size_bytes)]
+
+    def by_pair(self, size_bytes: float) -> tuple[Ints, Ints, Floats]:
+        """Sender, receiver and all their bytes, once for each pair."""
+        phases = self.between_ranks(size_bytes)
+        return sum_by_pair([(phase.src, phase.dst, phase.size_bytes) for phase in phases])
+
+
+class Schedule(Pattern):
     """The buffer is `pieces` equal pieces, and all work on it is in place.
 
     Where each rank owns a block (all-gather, reduce-scatter, gather, scatter), rank r's is the
@@ -80,21 +95,8 @@ class Schedule(abc.ABC):
     def pieces(self) -> int: ...
 
     @abc.abstractmethod
-    def phases(self, size_bytes: float) -> Sequence[Phase | UniformPhase]:
-        """All that moves for a buffer of this size, counted as nccl-tests counts it."""
-
-    @abc.abstractmethod
     def steps(self, rank: int) -> list[Step]:
         """What this rank does, in order."""
-
-    def between_ranks(self, size_bytes: float) -> list[Phase]:
-        """The payload as if no switch took part."""
-        return [phase.listed() for phase in self.phases(size_bytes)]
-
-    def by_pair(self, size_bytes: float) -> tuple[Ints, Ints, Floats]:
-        """Sender, receiver and all their bytes, once for each pair."""
-        phases = self.between_ranks(size_bytes)
-        return sum_by_pair([(phase.src, phase.dst, phase.size_bytes) for phase in phases])
 
 
 def sum_by_pair(edges: Sequence[tuple[Ints, Ints, Floats]]) -> tuple[Ints, Ints, Floats]:

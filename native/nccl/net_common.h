@@ -1,0 +1,94 @@
+// What the network and RMA plugins share: their devices, and how they fail.
+#pragma once
+
+#include "net_devices.h"
+#include "net_ends.h"
+
+namespace gpupath::net {
+
+using namespace nccl::net;
+
+constexpr const char* kName = "gpupath";
+constexpr int kAssumedMbps = 10'000;
+constexpr size_t kMostBytes = size_t{1} << 30;  // `test` gives sizes as ints.
+
+// Each communicator is a user. The last to go takes the transports, and their threads, with it.
+inline struct Shared {
+  std::mutex mutex;
+  int users = 0;
+  Devices* devices = nullptr;  // Not destroyed at exit, when NCCL's threads may still run.
+  std::atomic<Logger> logger = nullptr;
+} shared;
+
+template <typename Work>
+int guarded(Work work) {
+  try {
+    work();
+    return kSuccess;
+  } catch (const std::exception& error) {
+    if (const Logger log = shared.logger) {
+      log(kWarning, kNetworkFlag, "gpupath", 0, "NET/gpupath: %s", error.what());
+    }
+    const auto* failure = dynamic_cast<const Failure*>(&error);
+    return failure != nullptr ? failure->status : kSystemError;
+  }
+}
+
+template <typename Work>
+int locked(Transport& transport, Work work) {
+  return guarded([&] {
+    Lock lock = transport.lock();
+    work(lock);
+    transport.flush();
+  });
+}
+
+inline int init(Logger logger) {
+  shared.logger = logger;
+  return guarded([] {
+    const std::scoped_lock guard(shared.mutex);
+    if (shared.devices == nullptr) shared.devices = new Devices;
+    ++shared.users;
+  });
+}
+
+inline int init_communicator(void** context, uint64_t /*communicator*/, void* /*config*/,
+                             Logger logger) {
+  *context = &shared;
+  return init(logger);
+}
+
+inline int finalize(void* /*context*/) {
+  const std::scoped_lock guard(shared.mutex);
+  if (--shared.users == 0) delete std::exchange(shared.devices, nullptr);
+  return kSuccess;
+}
+
+inline int count_devices(int* count) {
+  *count = shared.devices->count();
+  return kSuccess;
+}
+
+// Over TCP it leaves GPU memory to NCCL, whose kernels stage it at no cost to the host.
+template <typename Described>
+int describe(int number, Described* into) {
+  return guarded([&] {
+    const Device& device = shared.devices->at(number);
+    const bool reaches_gpus = !device.nic.verbs.device.empty() && shared.devices->has_gpus();
+    Described described{};
+    described.name = device.name.c_str();
+    described.pci_path = device.pci_path.empty() ? nullptr : device.pci_path.c_str();
+    described.guid = number;
+    described.pointer_kinds = reaches_gpus ? kHost | kCuda : kHost;
+    described.speed_mbps = device.speed_mbps > 0 ? device.speed_mbps : kAssumedMbps;
+    described.port = device.nic.verbs.port;
+    described.most_connections = 1 << 16;
+    described.most_parts = kMostParts;
+    described.merged_count = 1;
+    described.merged[0] = number;
+    described.most_send_bytes = described.most_collective_bytes = kMostBytes;
+    *into = described;
+  });
+}
+
+}  // namespace gpupath::net

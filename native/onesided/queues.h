@@ -1,0 +1,60 @@
+// The memory behind a device::Comm, and the consumer's side of its queues. One thread at a time may
+// use it, but for `has_news`.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+
+#include "../device/gpupath/queue.h"
+#include "../transport/gpu.h"
+
+namespace gpupath::onesided {
+
+using namespace transport;
+
+struct Shape {
+  int device = kOnHost;  // Where the kernels run.
+  int rank = 0;
+  int size = 1;
+  int contexts = 4;
+  uint32_t signals = 64;
+  uint32_t counters = 64;
+  uint32_t slots = 1024;  // A power of two.
+  uint32_t first_index = 0;
+  Duration timeout = 600s;
+};
+
+class Queues : Pinned {
+ public:
+  explicit Queues(const Shape& shape);
+
+  bool has_news() const;
+  // Offers whole descriptors in order, a ring's worth at most, until `take` declines one. Each that
+  // it takes is open until `complete` gets its ticket. True if it took any.
+  bool drain(int context,
+             const std::function<bool(const device::Descriptor&, uint64_t ticket)>& take);
+  void complete(int context, uint64_t ticket);
+
+  // The first since the last call, which lets waits work again.
+  std::optional<device::Fault> take_fault();
+
+  device::Comm comm = {};
+
+ private:
+  struct Ring {
+    uint64_t next;  // It does not wrap.
+    std::set<uint64_t> open = {};
+  };
+
+  template <typename Element>
+  Element* make(size_t count);
+  const device::Slot& slot_of(int context, uint32_t index) const;
+
+  const int device_;
+  std::vector<std::shared_ptr<void>> memory_;
+  std::optional<GpuMemory> on_gpu_;
+  std::vector<Ring> rings_;
+};
+
+}  // namespace gpupath::onesided

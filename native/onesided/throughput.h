@@ -1,0 +1,83 @@
+// The kernel of comm/moe/throughput.py, which plans where each row goes.
+#pragma once
+
+#include "rows.h"
+
+namespace gpupath::kernels {
+
+// Rows that go to one rank, which may be this one.
+struct Segment {
+  i64 peer, first, rows, remote_first;
+};
+
+// Row i of the result is the sum of the rows at `places[i]`. A place's rank counts from `source`,
+// in steps of the window's stride.
+struct Move {
+  Window window;
+  const char* source;
+  const i64* places;
+  i64 fan_in, row_bytes;
+  Number number;
+  char* target;  // In the window, if it is to be sent.
+  i64 rows;
+  const Segment* segments;  // Null if the result stays at `target`.
+  i64 segment_count, remote_offset;
+  u64 signal;  // It counts rows, so pieces may land in any order.
+};
+
+GPUPATH_ANYWHERE void make_row(const Move& move, i64 row, char* to) {
+  Terms terms;
+  for (i64 term = 0; term < move.fan_in; ++term) {
+    const i64 place = move.places[row * move.fan_in + term];
+    if (place < 0) continue;
+    terms.add(move.source + rank_at(place) * move.window.stride + row_at(place) * move.row_bytes);
+  }
+  terms.sum_into(to, move.row_bytes, move.number);
+}
+
+// A block sends each piece as soon as it has made it, and the peers take turns.
+GPUPATH_KERNEL gpupath_move_rows(Comm comm, Move move) {
+  constexpr i64 kPieceBytes = 256 << 10;
+  const i64 bytes = move.row_bytes;
+  if (move.segments == nullptr) {
+    for (i64 row = grid_index<Warp>(); row < move.rows; row += grid_count<Warp>()) {
+      make_row(move, row, move.target + row * bytes);
+    }
+    return;
+  }
+  const Context context(comm, Block::index() % comm.contexts);
+  const Window& window = move.window;
+  const i64 piece_rows = kPieceBytes / bytes + 1;
+  const i64 pieces = (move.rows / piece_rows + 1) * move.segment_count;  // `rows` is the longest.
+  for (i64 piece = Block::index(); piece < pieces; piece += Block::count()) {
+    const Segment segment = move.segments[(piece + comm.rail().rank + 1) % move.segment_count];
+    const i64 start = piece / move.segment_count * piece_rows;
+    const i64 rows = segment.rows - start < piece_rows ? segment.rows - start : piece_rows;
+    if (rows <= 0) continue;
+    const i64 remote = move.remote_offset + (segment.remote_first + start) * bytes;
+    const bool stays = segment.peer == comm.rank;
+    char* const made =
+        stays ? window.own() + remote : move.target + (segment.first + start) * bytes;
+    for (i64 row = Block::rank() / Warp::size(); row < rows; row += Block::size() / Warp::size()) {
+      make_row(move, segment.first + start + row, made + row * bytes);
+    }
+    if (stays) continue;
+    context.put(Block{}, static_cast<int>(segment.peer), window.at(remote),
+                window.at(made - window.own()), rows * bytes, weak(move.signal, rows));
+  }
+}
+
+struct Arrivals {
+  const u64* rows;  // From each node, since the beginning.
+};
+
+// Ends when this rank's rail has delivered.
+GPUPATH_KERNEL gpupath_await_rows(Comm comm, Arrivals arrivals) {
+  const Team rail = comm.rail();
+  for (i64 node = grid_index<Thread>(); node < rail.size; node += grid_count<Thread>()) {
+    const int sender = rail.member(static_cast<int>(node));
+    if (sender != comm.rank) Context(comm).wait_signal(Thread{}, node, arrivals.rows[node], sender);
+  }
+}
+
+}  // namespace gpupath::kernels

@@ -1,0 +1,1 @@
+"""Dispatch and combine for mixtures of experts, in two modes. docs/moe.md is the manual."""

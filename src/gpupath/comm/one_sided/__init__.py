@@ -1,0 +1,1 @@
+"""Windows, and operations on them from the host and from kernels."""
