@@ -7,9 +7,10 @@
 #include "program.h"
 
 namespace gpupath::share {
-namespace {
 
 int nvmlDeviceGetUUID(void* device, char* uuid, unsigned length);  // Only its type is used.
+
+namespace {
 
 struct Extent {
   char* start;
