@@ -29,12 +29,18 @@ test: lint native-test
 
 test-full: test thread-test verbs-test frameworks
 	pytest -m full
-	for name in accuracy collective_model collectives faults flow_engine multi_nic one_sided \
+	for name in accuracy collective_model collectives faults flow_engine moe_model multi_nic one_sided \
 		record_cost replay share sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 
+# Each part runs, whether or not the one before it passes.
 gpu-test: build
-	python benchmarks/real_gpu.py; status=$$?; python benchmarks/real_share.py && exit $$status
+	failed=0; \
+	python benchmarks/real_gpu.py || failed=1; \
+	python benchmarks/real_share.py || failed=1; \
+	GPUPATH_TEST_REAL_GPU=1 pytest -q -m '' tests/comm/test_windows.py tests/comm/test_moe.py \
+		-k 'cuda or on_gpu or graph' >&2 || failed=1; \
+	exit $$failed
 
 bench: build
 	@test -f benchmarks/$(NAME).py || { echo "give NAME=, a script in benchmarks/" >&2; exit 2; }

@@ -17,7 +17,7 @@ DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 def start(rank, join, backend="gloo", **variables):
     if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     join(backend, **variables)
 
 
