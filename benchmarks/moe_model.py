@@ -47,7 +47,7 @@ def figures():
                 "speedup": time_s("all_to_all", TOP_K * many) / time_s(f"moe_{kind}", many),
             }
             if ranks in PUBLISHED_GB_PER_S:
-                # DeepEP counts a copy for each node, its own included, or on one node for each rank.
+                # DeepEP counts a copy for each node, its own too, or on one node for each rank.
                 parts = ranks // 8 if ranks > 8 else ranks
                 copies = parts * Routing(False, False, EXPERTS, TOP_K).reach(1 / parts)
                 row["gb_per_s"] = copies * many / time_s(f"moe_{kind}", many) / 1e9

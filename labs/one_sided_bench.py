@@ -59,7 +59,7 @@ def by_gloo(x, chosen, weights):
 
 
 def exchanges(mode, tokens, hidden, iterations):
-    """The experts change nothing and a token's weights add up to 1, so each comes back as it was."""
+    """The experts change nothing and the weights add up to 1, so tokens come back as they were."""
     torch.manual_seed(dist.get_rank())
     x = torch.randn(tokens, hidden).bfloat16()
     chosen, weights = (

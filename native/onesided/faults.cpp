@@ -49,9 +49,9 @@ std::string what_it_did(const device::Fault& fault) {
 
 std::string describe(const device::Fault& fault, const device::Comm& comm,
                      const std::function<std::string(int rank)>& describe_rank) {
-  const std::string deed = joined("rank ", comm.rank, " ", what_it_did(fault));
+  std::string deed = joined("rank ", comm.rank, " ", what_it_did(fault));
   if (is_bad_input(fault)) return deed;
-  const std::string late = joined(deed, ": ", comm.timeout_ns / 1'000'000, " ms have passed");
+  std::string late = joined(deed, ": ", comm.timeout_ns / 1'000'000, " ms have passed");
   switch (fault.ending) {
     case Ending::kPeerGone: return joined(deed, ": ", describe_rank(fault.peer));
     case Ending::kProxyStopped:

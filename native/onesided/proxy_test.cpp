@@ -80,7 +80,8 @@ int whole_rounds(World& world, int rounds, const std::function<void(Rank&)>& tel
   world.each([&](Rank& rank, int index) {
     const Net net(rank.comm());
     const device::Window& window = rank.window;
-    for (char round = 1; round <= rounds; ++round) {
+    for (int count = 1; count <= rounds; ++count) {
+      const auto round = static_cast<char>(count);
       if (index == 0) {
         rank.fill(0, kMiB + 100, round);
         net.put(Thread{}, 1, window.at(0), window.at(0), kMiB);
@@ -156,7 +157,7 @@ TEST_CASE("warps and blocks put what their threads made, and get it back") {
       device::launch_on_host({.blocks = 2, .block_threads = 4, .warp_threads = 2}, [&] {
         const Net net(rank.comm(), Block::index());
         const size_t own = device::grid_index<Thread>() * kShare / 2;
-        const size_t of_block = Block::index() * 2 * kShare;
+        const size_t of_block = 2 * kShare * Block::index();
         rank.fill(own, kShare / 2, static_cast<char>(index + 1));
         if (Block::index() == 0) {
           const size_t of_warp = device::grid_index<Warp>() * kShare;

@@ -9,7 +9,7 @@ from gpupath.share.settings import Settings
 
 @pytest.fixture(scope="session")
 def play_on(play, tmp_path_factory):
-    """A script's plays on four ranks, with CPU tensors or on four virtual GPUs with late kernels."""
+    """A script's plays on four ranks, with CPU tensors or on virtual GPUs with late kernels."""
 
     def run(device, script):
         if device == "cpu":

@@ -32,11 +32,13 @@ def test_the_examples_check_their_own_results(played):
 def test_bad_input_names_rank_and_value_and_writes_nothing(played):
     is_untouched, *errors, swapped = played["bad_input"][3]
     assert errors == [
-        "ValueError: rank 3 names 8 bytes at offset 9 of rank 1's window, which has 10 elements in 40 bytes",
+        "ValueError: rank 3 names 8 bytes at offset 9 of rank 1's window, which has 10 "
+        "elements in 40 bytes",
         "ValueError: rank 3 names rank 4, and there are 4",
         "ValueError: rank 3 gives a tensor that is no contiguous part of a window",
         "ValueError: rank 3 names signal 64, and there are 64",
-        "ValueError: ranks disagree on the size of a window: rank 0 has 32 bytes, and rank 2 has 36 bytes",
+        "ValueError: ranks disagree on the size of a window: rank 0 has 32 bytes, and rank 2 "
+        "has 36 bytes",
         "ValueError: rank 3 names 8 bytes at offset 36 of rank 1's window, which has 40",
     ]
     assert "the call's arguments differ from the kernel's" in swapped

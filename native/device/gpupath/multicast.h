@@ -30,10 +30,11 @@ GPUPATH_ANYWHERE void multicast_store(const Window& window, u64 offset, u32 word
 // In the order of the ranks, so that all get the same bits.
 template <typename Format>
 GPUPATH_ANYWHERE auto sum_over_node(const Window& window, u64 offset) {
+  using Stored = typename Format::Stored;  // NOLINT(readability-redundant-typename): C++17
   float sum = 0;
   for (int place = 0; place < window.node_size; ++place) {
     const char* const address = window.node_base + place * window.stride + offset;
-    sum += Format::load(*reinterpret_cast<const typename Format::Stored*>(address));
+    sum += Format::load(*reinterpret_cast<const Stored*>(address));
   }
   return Format::store(sum);
 }

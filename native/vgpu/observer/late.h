@@ -66,6 +66,7 @@ inline void give_values_late(const Frame& frame, const c10::OperatorHandle& op) 
   if (!is_worth_running(frame, op)) return note_uncomputed(op.schema().name());
   const Unobserved unobserved;
   std::vector<c10::IValue> arguments;
+  arguments.reserve(frame.arguments.size());
   for (const c10::IValue& value : frame.arguments) arguments.push_back(kept_for_later(value));
   queue_on(frame.stream, [call = CpuCall(op, arguments, frame.function->outputs())] {
     try {
