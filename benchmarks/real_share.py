@@ -76,8 +76,8 @@ def main():
     result = {"figures": "emulated" if emulate else "measured"}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_RUNTIME_DIR"] = scratch
-        doctor = [GPUPATH, "share", "doctor", *flags]
-        if subprocess.run(doctor, stdout=sys.stderr, timeout=TIMEOUT_S).returncode:
+        doctor = [GPUPATH, "share", "doctor", *flags, "--json", "-"]
+        if not json.loads(subprocess.check_output(doctor, timeout=TIMEOUT_S))["ok"]:
             sys.exit("gpupath share cannot run here")
         plain, names = dict(os.environ), list(ALLOCATORS)
         if emulate:

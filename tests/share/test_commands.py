@@ -148,14 +148,14 @@ def test_the_doctor_proves_the_hook_and_leaves_no_daemon(rig):
 
 def test_the_doctor_names_why_a_process_is_not_shared(rig):
     def verdict(pid):
-        done = rig.command("doctor", pid)
-        return done.returncode, done.stdout.partition(": ")[2].split(",")[0].split(":")[0]
+        [check] = json_of(rig, "doctor", pid)["checks"]
+        return check["ok"], check["detail"].split(",")[0].split(":")[0]
 
     environment = rig.environment()
-    assert verdict(rig.puppet(2).pid) == (0, "it is shared")
-    assert verdict(rig.spawn("sleep", 60).pid) == (1, "it was not started by `gpupath share run`")
+    assert verdict(rig.puppet(2).pid) == (True, "it is shared")
+    assert verdict(rig.spawn("sleep", 60).pid) == (False, "it was not started by `gpupath share run`")
     stripped = rig.spawn("sleep", 60, env=environment | {"LD_PRELOAD": ""})
-    assert verdict(stripped.pid) == (1, "it has not loaded the library")
+    assert verdict(stripped.pid) == (False, "it has not loaded the library")
     other = rig.spawn("sleep", 60, user=65534).pid if os.geteuid() == 0 else 1
     assert verdict(other)[1].startswith("it runs as another user")
 

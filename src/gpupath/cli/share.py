@@ -227,6 +227,4 @@ def doctor(
     ):
         print_check(check, console)
         checks.append(check)
-    is_well = all(check.ok for check in checks)
-    write_json({"ok": is_well, "checks": checks}, json_path)
-    raise typer.Exit(not is_well)
+    write_json({"ok": all(check.ok for check in checks), "checks": checks}, json_path)

@@ -1,0 +1,1 @@
+"""Acceptance tests for RDMA NICs: a health check, a search for anomalies, and tenants' isolation."""
