@@ -74,12 +74,13 @@ build/tidy/%_tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=
 
 # clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
 # are checked as one, under the name that makes the analyzer look into the files a unit includes.
-UNITS := transport net transport_tests share share_tests
+UNITS := transport net transport_tests share share_tests traffic
 transport_FILES := $(filter-out %_test.cpp %/module.cpp %/direct_host.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp native/onesided/*.cpp))
 net_FILES := $(filter-out %_test.cpp,$(wildcard native/nccl/net*.cpp))
 transport_tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp native/onesided/*_test.cpp native/nccl/net*_test.cpp)
 share_tests_FILES := $(wildcard native/share/*_test.cpp)
 share_FILES := $(filter-out %_test.cpp,$(wildcard native/share/*.cpp))
+traffic_FILES := $(wildcard native/traffic/*.cpp)
 ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$(CPP)))
 .SECONDEXPANSION:
 build/tidy/%/UnifiedSource.ok: $$($$*_FILES) $(filter %.h,$(CPP)) .clang-tidy

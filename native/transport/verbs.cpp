@@ -2,9 +2,7 @@
 
 #if __has_include(<infiniband/verbs.h>)
 
-#include <dlfcn.h>
 #include <fcntl.h>
-#include <infiniband/verbs.h>
 
 #include <algorithm>
 #include <deque>
@@ -12,6 +10,7 @@
 #include "gpu.h"
 #include "regions.h"
 #include "relay.h"
+#include "verbs_calls.h"
 
 namespace gpupath::transport {
 namespace {
@@ -24,41 +23,6 @@ constexpr uint32_t kSlots = 32;  // For each of sending and receiving.
 constexpr uint32_t kMostWrites = 64;
 constexpr uint64_t kWriteId = UINT64_MAX;
 constexpr uint64_t kSendId = UINT64_MAX - 1;  // Any other id is a receive's slot.
-
-template <typename Function>
-Function* find_verb(const char* name) {
-  static void* const library = dlopen("libibverbs.so.1", RTLD_NOW);
-  if (library == nullptr) throw Error("libibverbs is missing; install rdma-core");
-  void* function = dlsym(library, name);
-  if (function == nullptr) throw Error(std::string("libibverbs lacks ") + name + "; upgrade it");
-  return reinterpret_cast<Function*>(function);
-}
-
-#define VERB(name) find_verb<decltype(name)>(#name)
-
-template <typename Object>
-using Owned = std::unique_ptr<Object, int (*)(Object*)>;
-
-template <typename Object>
-Owned<Object> own(Object* object, int (*destroy)(Object*), std::string_view what) {
-  checked(object != nullptr ? 0 : -1, what);
-  return {object, destroy};
-}
-
-void succeed(int error, std::string_view call) {
-  if (error != 0) throw Error(std::string(call) + ": " + std::strerror(error));
-}
-
-Owned<ibv_context> open_device(const std::string& name) {
-  int count = 0;
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(
-      VERB(ibv_get_device_list)(&count), VERB(ibv_free_device_list));
-  for (ibv_device* device : std::span(devices.get(), count)) {
-    if (name != device->name) continue;
-    return own(VERB(ibv_open_device)(device), VERB(ibv_close_device), "opening " + name);
-  }
-  throw Error("there is no RDMA device " + name + "; `ibv_devices` lists them");
-}
 
 class Adapter final : public VerbsNic, public std::enable_shared_from_this<Adapter> {
  public:

@@ -153,7 +153,10 @@ def test_the_doctor_names_why_a_process_is_not_shared(rig):
 
     environment = rig.environment()
     assert verdict(rig.puppet(2).pid) == (True, "it is shared")
-    assert verdict(rig.spawn("sleep", 60).pid) == (False, "it was not started by `gpupath share run`")
+    assert verdict(rig.spawn("sleep", 60).pid) == (
+        False,
+        "it was not started by `gpupath share run`",
+    )
     stripped = rig.spawn("sleep", 60, env=environment | {"LD_PRELOAD": ""})
     assert verdict(stripped.pid) == (False, "it has not loaded the library")
     other = rig.spawn("sleep", 60, user=65534).pid if os.geteuid() == 0 else 1

@@ -12,6 +12,7 @@ from gpupath.cli import (
     compare,
     cost,
     link,
+    nic,
     record,
     replay,
     run,
@@ -49,6 +50,7 @@ app.add_typer(cluster.app, name="cluster")
 app.add_typer(tenant.app, name="tenant")
 app.add_typer(link.app, name="link")
 app.add_typer(share.app, name="share")
+app.add_typer(nic.app, name="nic")
 
 
 def main() -> None:

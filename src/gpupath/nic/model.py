@@ -13,12 +13,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpupath.errors import InputError
+from gpupath.nic.husky import RESOURCES
 from gpupath.nic.published import PUBLISHED
 from gpupath.nic.space import ATOMICS, Condition, Point, is_within
 from gpupath.nic.workload import WIRE_OVERHEAD_BYTES, Flow, Measurement, Nic, Rate, Tenant
 from gpupath.units import GIB
 
-RESOURCES = ("link", "pcie", "units", "caches", "errors")
 
 _ROUND_TRIP_S = 3e-6
 _ATOMIC_PACKETS = 20  # What one costs the processing units.
@@ -176,29 +176,29 @@ class ModelBench:
     def _shared_out(
         self, tenants: Sequence[Tenant], costs: Sequence[_Costs], ceilings: Sequence[float]
     ) -> list[float]:
-        """Each is sure of its share of each resource, and then takes what the others leave."""
+        """The first tenant's rate rises until a full resource gives it no more than its share."""
+        if len(tenants) == 1 or not all(ceilings):
+            return list(ceilings)
+        own, other = costs
+        own_pairs, other_pairs = (tenant[0].qps for tenant in tenants)
 
-        def share(index: int, key: tuple[str, str]) -> float:
-            users = {
-                i: 1 if key[0] in self._partitioned else t[0].qps
-                for i, t in enumerate(tenants)
-                if key in costs[i] and ceilings[i]
-            }
-            return users.get(index, 0) / max(sum(users.values()), 1)
+        def leftover(rate: float) -> tuple[float, tuple[str, str] | None]:
+            limits = [
+                ((1 - rate * own[key]) / other[key], key) for key in own.keys() & other.keys()
+            ]
+            return min([(ceilings[1], None), *limits], key=lambda limit: limit[0])
 
-        rates = [
-            min(ceiling, *(share(index, key) / cost for key, cost in costs[index].items()))
-            for index, ceiling in enumerate(ceilings)
-        ]
-        # Those with more queue pairs come to what is left first.
-        for index in sorted(range(len(rates)), key=lambda index: -tenants[index][0].qps):
-            spare = (
-                (1 - sum(rate * each.get(key, 0) for rate, each in zip(rates, costs, strict=True)))
-                / cost
-                for key, cost in costs[index].items()
+        low, high = 0.0, ceilings[0]
+        for _ in range(30):
+            rate = (low + high) / 2
+            _, full = leftover(rate)
+            share = (
+                0.5
+                if full and full[0] in self._partitioned
+                else own_pairs / (own_pairs + other_pairs)
             )
-            rates[index] = min(ceilings[index], rates[index] + max(min(spare), 0))
-        return rates
+            low, high = (low, rate) if full and rate * own[full] > share else (rate, high)
+        return [low, leftover(low)[0]]
 
     def _counters(self, point: Point, rate: Rate, paused: float) -> dict[str, float]:
         load = rate.packets / self._design.packets_per_s

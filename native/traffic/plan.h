@@ -1,0 +1,39 @@
+// What one process of the generator does: one end of a flow. nic/host.py writes it.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "../transport/verbs_calls.h"
+
+namespace gpupath::traffic {
+
+using namespace transport;
+
+struct Plan {
+  std::string device;
+  int port, gid_index, traffic_class;
+  int numa_node, gpu;  // Negative for none.
+  bool posts;          // Or else it serves the other end's requests.
+  std::string transport, verb;
+  uint32_t threads, qps, mrs;
+  size_t mr_bytes;
+  uint32_t mtu, batch, depth, recv_depth, sges;
+  bool own_domains;
+  uint32_t pattern;  // Seeds the payload, which is then verified. 0 for none.
+  std::vector<uint32_t> sizes;
+
+  bool is_datagram() const { return transport == "ud"; }
+  bool is_reliable() const { return transport == "rc"; }
+  bool is_atomic() const { return verb == "add" || verb == "swap"; }
+  bool receives() const { return !posts && verb == "send"; }
+  bool gets_payload() const { return !is_atomic() && posts == (verb == "read"); }
+};
+
+// Each thread has its own, on a cache line of its own.
+struct alignas(64) Tally {
+  std::atomic<uint64_t> messages = 0, bytes = 0, failures = 0;
+};
+
+}  // namespace gpupath::traffic

@@ -1,0 +1,137 @@
+// The hot loops: posting requests, and counting their completions.
+#include <algorithm>
+#include <bit>
+#include <thread>
+
+#include "end.h"
+
+// NOLINTBEGIN(bugprone-invalid-enum-default-initialization): as in end.cpp.
+namespace gpupath::traffic {
+namespace {
+
+// A completion is asked for at the end of a batch, and after so many bytes, for a smooth count.
+constexpr uint64_t kSignalledBytes = 64 * kKiB;
+
+// What a completion stands for, in its id.
+struct Receipt {
+  uint64_t bytes : 40;
+  uint64_t requests : 8;
+  uint64_t pair : 16;
+};
+
+ibv_wr_opcode opcode_of(const std::string& verb) {
+  if (verb == "add" || verb == "swap") return verb == "add" ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
+  return verb == "send" ? IBV_WR_SEND : verb == "read" ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+}
+
+}  // namespace
+
+// A large region is walked through, so that all of its pages need translating.
+uint64_t End::offset_for(uint64_t turn) const {
+  const uint64_t places = (plan_.mr_bytes - largest_bytes_) / (4 * kKiB) + 1;
+  return places == 1 ? 0 : turn / plan_.mrs * 257 % places * 4 * kKiB;
+}
+
+// Consecutive pieces of a message, each in another region.
+int End::scatter(ibv_sge* pieces, uint64_t turn, uint32_t bytes) const {
+  const uint64_t offset = offset_for(turn);
+  for (uint32_t piece = 0; piece < plan_.sges; ++piece) {
+    const size_t region = (turn + piece) % plan_.mrs;
+    const uint32_t start = bytes / plan_.sges * piece;
+    const uint32_t length = piece + 1 < plan_.sges ? bytes / plan_.sges : bytes - start;
+    pieces[piece] = {regions_.address(region) + offset + start, length, regions_[region].lkey};
+  }
+  return static_cast<int>(plan_.sges);
+}
+
+bool End::post_sends(uint32_t index, Scratch& scratch) {
+  Pair& pair = pairs_[index];
+  if (pair.in_flight + plan_.batch > plan_.depth) return false;
+  static const ibv_wr_opcode opcode = opcode_of(plan_.verb);
+  static const bool is_datagram = plan_.is_datagram();
+  static const bool is_atomic = plan_.is_atomic();
+  scratch.sends.resize(plan_.batch);
+  scratch.pieces.resize(size_t{plan_.batch} * plan_.sges);
+  Receipt receipt{0, 0, index};
+  for (size_t place = 0; place < plan_.batch; ++place) {
+    const uint64_t turn = pair.turn++;
+    const uint32_t bytes = plan_.sizes[turn % plan_.sizes.size()];
+    const size_t region = turn % plan_.mrs;
+    const uint64_t remote = peer_.first_address + region * regions_.stride + offset_for(turn);
+    const bool is_last = place + 1 == plan_.batch;
+    ibv_send_wr& request = scratch.sends[place];
+    request.next = is_last ? nullptr : &request + 1;
+    request.sg_list = &scratch.pieces[place * plan_.sges];
+    request.num_sge = scatter(request.sg_list, turn, bytes);
+    request.opcode = opcode;
+    if (is_datagram) {
+      request.wr.ud = {peer_handle_.get(), peer_.queue_pairs[index], kQueueKey};
+    } else if (is_atomic) {
+      request.wr.atomic = {remote, 1, 0, peer_.keys[region]};
+    } else {
+      request.wr.rdma = {remote, peer_.keys[region]};
+    }
+    receipt.bytes += bytes;
+    ++receipt.requests;
+    const bool signals = is_last || receipt.bytes >= kSignalledBytes;
+    request.send_flags = signals ? IBV_SEND_SIGNALED : 0;
+    request.wr_id = std::bit_cast<uint64_t>(signals ? std::exchange(receipt, {0, 0, index}) : Receipt{0, 0, index});
+  }
+  ibv_send_wr* refused = nullptr;
+  succeed(ibv_post_send(pair.verbs.get(), scratch.sends.data(), &refused), "posting a request");
+  pair.in_flight += plan_.batch;
+  return true;
+}
+
+bool End::post_receives(uint32_t index, Scratch& scratch) {
+  Pair& pair = pairs_[index];
+  const uint32_t count = std::min(plan_.batch, plan_.recv_depth);
+  if (count == 0 || pair.in_flight + count > plan_.recv_depth) return false;
+  const bool has_header = plan_.is_datagram();
+  const size_t each = plan_.sges + has_header;
+  scratch.receives.resize(count);
+  scratch.pieces.resize(count * each);
+  for (size_t place = 0; place < count; ++place) {
+    ibv_sge* const pieces = &scratch.pieces[place * each];
+    pieces[0] = {reinterpret_cast<uint64_t>(route_header_.data()), sizeof route_header_, header_region_->lkey};
+    ibv_recv_wr& request = scratch.receives[place];
+    request = {std::bit_cast<uint64_t>(Receipt{0, 1, index}), place + 1 < count ? &request + 1 : nullptr, pieces,
+               has_header + scatter(pieces + has_header, pair.turn++, largest_bytes_)};
+  }
+  ibv_recv_wr* refused = nullptr;
+  succeed(ibv_post_recv(pair.verbs.get(), scratch.receives.data(), &refused), "posting a receive");
+  pair.in_flight += count;
+  return true;
+}
+
+void End::pump(uint32_t thread, Tally& tally) {
+  if (!plan_.posts && (!plan_.receives() || plan_.recv_depth == 0)) return;
+  const uint32_t header_bytes = plan_.is_datagram() ? sizeof route_header_ : 0;
+  Scratch scratch;
+  const auto fill = [&](uint32_t index) {
+    return plan_.posts ? post_sends(index, scratch) : post_receives(index, scratch);
+  };
+  // A batch for each in turn, and then a pair is filled again as its completions come.
+  for (bool has_room = true; std::exchange(has_room, false);) {
+    for (uint32_t index = thread; index < plan_.qps; index += plan_.threads) has_room |= fill(index);
+  }
+  std::array<ibv_wc, 64> completions;
+  for (;;) {
+    const int count = checked(ibv_poll_cq(completions_[thread].get(), completions.size(), completions.data()), "polling");
+    if (count == 0) std::this_thread::yield();
+    for (const ibv_wc& completion : std::span(completions.data(), count)) {
+      const auto receipt = std::bit_cast<Receipt>(completion.wr_id);
+      if (completion.status != IBV_WC_SUCCESS) {
+        ++tally.failures;  // Its queue pair is broken now, and gets no more.
+        continue;
+      }
+      tally.messages += receipt.requests;
+      tally.bytes += plan_.posts ? receipt.bytes : completion.byte_len - header_bytes;
+      pairs_[receipt.pair].in_flight -= receipt.requests;
+      while (fill(receipt.pair)) continue;
+    }
+  }
+}
+
+}  // namespace gpupath::traffic
+// NOLINTEND(bugprone-invalid-enum-default-initialization)

@@ -1,0 +1,139 @@
+"""`nic search`: the reruns, the search, and their result as it stands at any moment."""
+
+import contextlib
+import itertools
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gpupath.errors import InputError
+from gpupath.nic.advice import advice, published_like
+from gpupath.nic.annealing import Annealing
+from gpupath.nic.judge import Baseline
+from gpupath.nic.published import PUBLISHED
+from gpupath.nic.report_file import Anomaly, Rerun, SearchResult
+from gpupath.nic.search import Finding, Search
+from gpupath.nic.space import Point
+from gpupath.nic.trials import Budget, OutOfBudget, Trials
+from gpupath.nic.workload import Bench
+
+_BASELINE_POINTS = 20  # Of a baseline's, so many are measured again before the search goes on.
+
+
+@dataclass(frozen=True)
+class Wishes:
+    target: Sequence[str]  # The flags that name the NIC, for a line that reproduces a finding.
+    seed: int = 0
+    resumed: SearchResult | None = None
+    baseline: SearchResult | None = None
+    rerun: SearchResult | None = None
+    reruns_published: bool = False
+
+
+class Campaign:
+    def __init__(
+        self, bench: Bench, budget: Budget, wishes: Wishes, on_trial: Callable[["Campaign"], None]
+    ) -> None:
+        self._nic, self._wishes = bench.nic, wishes
+        resumed = wishes.resumed
+        for flag, earlier in (("--resume", resumed), ("--baseline", wishes.baseline)):
+            if earlier and earlier.nic.kind != bench.nic.kind:
+                raise InputError(
+                    f"{flag} has {earlier.nic.kind} figures, and these would be {bench.nic.kind}"
+                )
+        if resumed and resumed.nic.name != bench.nic.name:
+            raise InputError(
+                f"--resume is of {resumed.nic.name}, and this is {bench.nic.name}; give its --device"
+            )
+        self._baseline = Baseline(wishes.baseline.measurements) if wishes.baseline else None
+        self.trials = Trials(
+            bench,
+            budget,
+            self._baseline,
+            resumed.measurements if resumed else (),
+            lambda: on_trial(self),
+        )
+        found = (
+            [Finding(each.witness, each.conditions, each.trial) for each in resumed.anomalies]
+            if resumed
+            else []
+        )
+        self.search = Search(self.trials, found)
+        self._suite = {
+            f"published {each.number}": each.example
+            for each in PUBLISHED
+            if wishes.reruns_published
+        }
+        for number, each in enumerate(wishes.rerun.anomalies if wishes.rerun else (), start=1):
+            self._suite[f"finding {number}"] = each.witness.point
+        self._reruns: list[Rerun] = []
+
+    def run(self) -> None:
+        """A rerun takes the place of the search."""
+        if not (self._wishes.rerun or self._suite):
+            return self.search.run(self._points)
+        with contextlib.suppress(OutOfBudget):
+            for name, point in self._suite.items():
+                trial = self.trials.measure(point)
+                if trial.symptom:
+                    trial = self.trials.measure(point)
+                self._reruns.append(
+                    Rerun(
+                        name,
+                        "skipped" if trial.unable else "shows" if trial.symptom else "gone",
+                        trial,
+                    )
+                )
+        return None
+
+    def result(self, *, was_interrupted: bool = False) -> SearchResult:
+        trials = self.trials.all
+        shown = [
+            Finding(each.trial, None, trials.index(each.trial) + 1)
+            for each in self._reruns
+            if each.verdict == "shows"
+        ]
+        return SearchResult(
+            nic=self._nic,
+            trials=len(trials),
+            skipped=sum(bool(trial.unable) for trial in trials),
+            was_interrupted=was_interrupted,
+            anomalies=[self._anomaly(finding) for finding in [*self.search.findings, *shown]],
+            reruns=self._reruns,
+            notes=list(self._notes()),
+            measurements=trials,
+        )
+
+    def _points(self, search: Search) -> Iterator[Point]:
+        again = self._baseline.points[:_BASELINE_POINTS] if self._baseline else []
+        return itertools.chain(again, Annealing(search, self._wishes.seed).points())
+
+    def _anomaly(self, finding: Finding) -> Anomaly:
+        witness, symptom = finding.witness, finding.witness.symptom or ""
+        published = published_like(witness.point, symptom)
+        line = shlex.join(["gpupath", "nic", "run", *self._wishes.target, *witness.point.words()])
+        return Anomaly(
+            symptom,
+            finding.conditions,
+            witness,
+            finding.trial,
+            line,
+            advice(symptom, finding.conditions, published),
+            published,
+        )
+
+    def _notes(self) -> Iterator[str]:
+        measured = [trial for trial in self.trials.all if not trial.unable]
+        if not (self._nic.bits_per_s or self._baseline):
+            yield "This NIC has no usable specification, so its speed was not judged. Save a clean run with --json, and give it as --baseline."
+        if measured and measured[0].paused_share is None:
+            yield "It has no pause counters that gpupath knows, so pauses are unknown."
+        if measured and measured[0].lost_share is None and self._nic.kind != "modelled":
+            yield "It has no counters of sequence errors that gpupath knows, so loss is unknown."
+        if len(self._reruns) < len(self._suite):
+            yield f"Only {len(self._reruns)} of {len(self._suite)} reruns fitted the budget."
+        for cause, count in Counter(
+            trial.unable for trial in self.trials.all if trial.unable
+        ).most_common(5):
+            yield f"{count} skipped: {cause}."

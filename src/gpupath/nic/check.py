@@ -1,0 +1,248 @@
+"""`nic check`. It only reads."""
+
+import re
+import socket
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from gpupath.nic.counters import Counters
+from gpupath.nic.devices import SYSFS, Port, find_ports, read, read_number
+
+VERSION = 1
+_FIXED_FIRMWARE = (35, 1012)
+_BULLETIN = "CVE-2023-0203, -0204 and -0205"
+# PCI ids of the ConnectX-5, -5 Ex, -6 and -6 Dx, and of the first three's virtual functions.
+_COVERED = {f"{number:#x}" for number in range(0x1017, 0x101E)}
+_MELLANOX, _NVIDIA = "0x15b3", "0x10de"
+_ERRORS = re.compile(r"err|discard|drop|link_downed|out_of_(buffer|seq)|pause|pfc_pri|xmit_wait")
+_DAMAGE = re.compile(
+    r"symbol_err|link_downed|link_error_recovery|crc_err|port_rcv_errors|storm_error"
+)
+_ACS_ID, _ACS_REDIRECTS = 0x000D, 0b1100
+
+Firmware = Literal["fixed", "affected", "not covered by this bulletin", "unknown"]
+
+
+class Device(Struct, frozen=True):
+    """One port. What is None could not be read."""
+
+    name: str
+    kind: str
+    state: str
+    link_layer: str | None = None
+    interface: str | None = None
+    rate_gbps: float | None = None
+    mtu_bytes: int | None = None
+    board: str | None = None
+    firmware: str | None = None
+    bulletin: Firmware = "unknown"
+    pcie_width: int | None = None
+    pcie_gt_per_s: float | None = None
+    pcie_most_width: int | None = None
+    pcie_most_gt_per_s: float | None = None
+    acs_redirects: bool | None = None
+    numa_node: int | None = None
+    nearest_gpu: str | None = None  # Its PCI address.
+    gpu_path: str | None = None
+    counters: dict[str, int] = {}  # Of errors and pauses. One that the device lacks is absent.
+    problems: list[str] = []
+
+
+class HostCheck(Struct, frozen=True, kw_only=True):
+    format_version: int = VERSION
+    host: str
+    devices: list[Device]
+
+
+class Difference(Struct, frozen=True):
+    host: str
+    device: str
+    what: str
+    value: str
+    usual: str
+
+
+class Fleet(Struct, frozen=True):
+    hosts: list[HostCheck]
+    differences: list[Difference]
+
+
+@dataclass(frozen=True)
+class NearGpu:
+    index: int
+    address: str
+    path: str
+
+
+def bulletin_verdict(vendor: str | None, product: str | None, firmware: str | None) -> Firmware:
+    version = re.match(r"\d+\.(\d+)\.(\d+)\b", firmware or "")
+    if vendor and product and (vendor != _MELLANOX or product not in _COVERED):
+        return "not covered by this bulletin"
+    if not (version and vendor and product):
+        return "unknown"
+    return "fixed" if (int(version[1]), int(version[2])) >= _FIXED_FIRMWARE else "affected"
+
+
+def _bridges_above(function: Path) -> list[Path]:
+    return [path for path in function.resolve().parents if (path / "class").exists()]
+
+
+def _redirects(bridge: Path) -> bool | None:
+    """Whether ACS sends traffic between peers through the CPU. Only root can read that."""
+    try:
+        config = (bridge / "config").read_bytes()
+    except OSError:
+        return None
+    if len(config) < 256:
+        return None
+    offset, seen = 256, set()
+    while 256 <= offset <= len(config) - 8 and offset not in seen:
+        seen.add(offset)
+        header, _, control = struct.unpack_from("<IHH", config, offset)
+        if header & 0xFFFF == _ACS_ID:
+            return bool(control & _ACS_REDIRECTS)
+        offset = header >> 20
+    return False
+
+
+def nearest_gpu(port: Port) -> NearGpu | None:
+    function = port.device / "device"
+    functions = sorted(port.sysfs.glob("bus/pci/devices/*"))
+    gpus = [
+        f
+        for f in functions
+        if read(f / "vendor") == _NVIDIA and (read(f / "class") or "").startswith("0x03")
+    ]
+    if not (gpus and (function / "vendor").exists()):
+        return None
+
+    def closeness(gpu: Path) -> tuple[int, bool]:
+        shared = set(_bridges_above(gpu)) & set(_bridges_above(function))
+        return len(shared), read(gpu / "numa_node") == read(function / "numa_node")
+
+    gpu = max(gpus, key=closeness)
+    bridges, is_same_node = closeness(gpu)
+    path = "a PCIe switch" if bridges else "the CPU" if is_same_node else "two CPUs"
+    return NearGpu(gpus.index(gpu), gpu.name, path)
+
+
+def _whole(path: Path) -> int | None:
+    number = read_number(path)
+    return int(number) if number else None
+
+
+def _describe(port: Port) -> Device:
+    function, gpu = port.device / "device", nearest_gpu(port)
+    firmware = read(port.device / "fw_ver")
+    acs = (
+        [_redirects(bridge) for bridge in _bridges_above(function)]
+        if (function / "vendor").exists()
+        else []
+    )
+    device = Device(
+        port.name,
+        "emulated" if port.is_soft else "measured",
+        port.state,
+        read(port.folder / "link_layer"),
+        port.interface,
+        port.gbps,
+        port.mtu,
+        read(port.device / "board_id"),
+        firmware,
+        bulletin_verdict(read(function / "vendor"), read(function / "device"), firmware),
+        _whole(function / "current_link_width"),
+        read_number(function / "current_link_speed"),
+        _whole(function / "max_link_width"),
+        read_number(function / "max_link_speed"),
+        any(acs) or (None if None in acs or not acs else False),
+        port.numa_node,
+        gpu.address if gpu else None,
+        gpu.path if gpu else None,
+        {
+            name: int(value)
+            for name, value in sorted(Counters(port).read().items())
+            if _ERRORS.search(name)
+        },
+        [],
+    )
+    device.problems.extend(_problems(device))
+    return device
+
+
+def _problems(device: Device) -> Iterator[str]:
+    if device.state != "active":
+        yield f"its port is {device.state}; check the cable, the switch and the interface"
+    if device.bulletin == "affected":
+        yield f"firmware {device.firmware} has {_BULLETIN}, by which a tenant can stall it; update to 35.1012 or later"
+    link, most = (
+        (device.pcie_width, device.pcie_gt_per_s),
+        (device.pcie_most_width, device.pcie_most_gt_per_s),
+    )
+    if any(now and best and now < best for now, best in zip(link, most, strict=True)):
+        yield f"PCIe runs at x{link[0]} and {link[1]} GT/s, of x{most[0]} and {most[1]}; check the slot"
+    if device.acs_redirects and device.gpu_path == "a PCIe switch":
+        yield "ACS sends its GPU's traffic through the CPU; turn ACS off on the bridges above it"
+    if device.gpu_path == "two CPUs":
+        yield "no GPU is on its NUMA node"
+    if device.link_layer == "Ethernet" and (device.mtu_bytes or 4096) < 4096:
+        yield f"its MTU is {device.mtu_bytes}; an interface MTU of 4200 or more gives 4096"
+    if damage := [
+        f"{name} {count}"
+        for name, count in device.counters.items()
+        if count and _DAMAGE.search(name)
+    ]:
+        yield f"its link has had errors ({', '.join(damage)}); check the cable"
+
+
+def check_host(sysfs: Path = SYSFS) -> HostCheck:
+    return HostCheck(host=socket.gethostname(), devices=list(map(_describe, find_ports(sysfs))))
+
+
+_COMPARED = (
+    "state",
+    "link_layer",
+    "rate_gbps",
+    "mtu_bytes",
+    "board",
+    "firmware",
+    "pcie_width",
+    "pcie_gt_per_s",
+    "acs_redirects",
+    "numa_node",
+    "gpu_path",
+)
+
+
+def compare_hosts(hosts: Sequence[HostCheck]) -> Fleet:
+    """Devices of one name are compared. If no value is the most common, all of them differ."""
+    values: dict[tuple[str, str], dict[int, object]] = defaultdict(dict)
+    names = {device.name for host in hosts for device in host.devices}
+    for index, host in enumerate(hosts):
+        own = {device.name: device for device in host.devices}
+        for name in names:
+            values[name, "presence"][index] = "present" if name in own else "absent"
+            for field in _COMPARED if name in own else ():
+                if (value := getattr(own[name], field)) is not None:
+                    values[name, field][index] = value
+    differences = []
+    for (name, field), by_host in sorted(values.items()):
+        counts = Counter(by_host.values()).most_common(2)
+        is_tied = len(counts) > 1 and counts[0][1] == counts[1][1]
+        differences += [
+            Difference(
+                hosts[index].host,
+                name,
+                field,
+                str(value),
+                "no majority" if is_tied else str(counts[0][0]),
+            )
+            for index, value in by_host.items()
+            if is_tied or value != counts[0][0]
+        ]
+    return Fleet(list(hosts), sorted(differences, key=lambda each: each.host))

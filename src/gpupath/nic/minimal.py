@@ -1,0 +1,117 @@
+"""The least that must hold for an anomaly to show.
+
+Changing one feature at a time would drop too much where a point meets two anomalies. So the point
+is first made as plain as it can be, which leaves one. Then the other directions are tried in
+groups, since most features do not matter.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpupath.nic.judge import Trial
+from gpupath.nic.space import CATEGORIES, FEATURES, Condition, Point, Region, Space
+from gpupath.nic.trials import Trials
+
+_NUMBERS = [name for name in FEATURES if name not in CATEGORIES]
+# These can rise, or fall, only as far as others have before them.
+_RISE_LAST, _FALL_LAST = ("batch", "min_size"), ("depth", "recv_depth", "max_size")
+
+
+class Minimizer:
+    def __init__(
+        self, trials: Trials, space: Space, first: Trial, is_known: Callable[[Point], bool]
+    ) -> None:
+        self._trials, self._space, self._is_known = trials, space, is_known
+        self._symptom, self._point = first.symptom, first.point
+        self._kinds: dict[str, tuple[str, ...]] = {}
+        self._leasts: dict[str, int] = {}
+        self._mosts: dict[str, int] = {}
+
+    def minimize(self) -> tuple[Trial, Region]:
+        """The plainest trial that shows it, and the region."""
+        for name in [*reversed(FEATURES), *_NUMBERS]:  # Twice, since one may be in another's way.
+            self._make_plain(name)
+        witness = self._point
+        for name in CATEGORIES:
+            if name not in self._kinds:
+                self._find_kinds(name)
+        for end, bounds, last in ((0, self._leasts, _FALL_LAST), (-1, self._mosts, _RISE_LAST)):
+            self._point = witness
+            for names in ([name for name in _NUMBERS if name not in last], last):
+                self._push([name for name in names if name not in bounds], end)
+        region = {name: Condition(among=kinds) for name, kinds in self._kinds.items()}
+        for name in self._leasts | self._mosts:
+            region[name] = Condition(self._leasts.get(name), self._mosts.get(name))
+        return self._trials.of(witness), {name: region[name] for name in FEATURES if name in region}
+
+    def _shows(self, values: Mapping[str, Any]) -> bool | None:
+        """None if a known anomaly hides the answer, or the traffic cannot give one."""
+        point = self._point.with_values(values)
+        if self._is_known(point) or (trial := self._trials.of(point)).unable:
+            return None
+        return (
+            None if trial.is_unclear and self._symptom == "slow" else trial.symptom == self._symptom
+        )
+
+    def _make_plain(self, name: str) -> None:
+        plain = getattr(self._space.plain, name)
+        if name in self._kinds | self._leasts | self._mosts:
+            return
+        target = plain if name in CATEGORIES else self._reach(name, plain)
+        if target == getattr(self._point, name):
+            return
+        shows = self._shows({name: target})
+        if shows:
+            self._point = self._point.with_values({name: target})
+        elif name in CATEGORIES:
+            self._kinds[name] = (getattr(self._point, name),)
+        elif shows is False:
+            self._bisect(name, target)
+
+    def _find_kinds(self, name: str) -> None:
+        answers = {kind: self._shows({name: kind}) for kind in self._space.values[name]}
+        if False in answers.values():
+            self._kinds[name] = tuple(kind for kind, shows in answers.items() if shows)
+
+    def _reach(self, name: str, target: int) -> int:
+        """How near to `target` it can come while no other feature has to move, and no known
+        anomaly would hide the answer."""
+        own = getattr(self._point, name)
+        for value in sorted(
+            self._between(name, own, target) + [target], key=lambda v: abs(v - target)
+        ):
+            moved = self._point.with_values({name: value})
+            if not self._is_known(moved) and all(
+                getattr(moved, other) == getattr(self._point, other)
+                for other in FEATURES
+                if other != name
+            ):
+                return int(getattr(moved, name))
+        return int(own)
+
+    def _push(self, names: Sequence[str], end: int) -> None:
+        """Takes each as far towards that end as the anomaly allows."""
+        values = {name: self._reach(name, self._space.values[name][end]) for name in names}
+        names = [name for name in names if values[name] != getattr(self._point, name)]
+        shows = self._shows(values) if names else None
+        if shows:
+            self._point = self._point.with_values(values)
+        elif len(names) > 1:
+            self._push(names[: len(names) // 2], end)
+            self._push(names[len(names) // 2 :], end)
+        elif shows is False:
+            self._bisect(names[0], values[names[0]])
+
+    def _bisect(self, name: str, failing: int) -> None:
+        good = getattr(self._point, name)
+        while between := self._between(name, good, failing):
+            middle = between[len(between) // 2]
+            shows = self._shows({name: middle})
+            good, failing = (good, middle) if shows is False else (middle, failing)
+            self._point = self._point.with_values({name: middle} if shows else {})
+        (self._leasts if failing < good else self._mosts)[name] = good
+
+    def _between(self, name: str, one: int, other: int) -> list[int]:
+        return [
+            value for value in self._space.values[name] if min(one, other) < value < max(one, other)
+        ]

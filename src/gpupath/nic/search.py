@@ -1,0 +1,58 @@
+"""The search: a strategy proposes points, and each anomaly becomes a region that it then skips."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec import Struct
+
+from gpupath.nic.judge import Trial
+from gpupath.nic.minimal import Minimizer
+from gpupath.nic.space import Point, Region, Space, is_within
+from gpupath.nic.trials import OutOfBudget, Trials
+
+
+class Finding(Struct, frozen=True):
+    witness: Trial
+    conditions: Region | None  # None if the budget ended before they were known.
+    trial: int  # At which it was first seen, from 1.
+
+
+class Search:
+    def __init__(self, trials: Trials, findings: Iterable[Finding] = ()) -> None:
+        self.trials, self.space = trials, Space.of(trials.bench.nic)
+        self.findings = list(findings)
+        self._examined = 0
+
+    def is_known(self, point: Point) -> bool:
+        regions = (finding.conditions for finding in self.findings)
+        return any(region is not None and is_within(point, region) for region in regions)
+
+    def run(self, strategy: Callable[["Search"], Iterator[Point]]) -> None:
+        """Until the budget or the strategy ends. `findings` is whole at every moment."""
+        self.findings = [finding for finding in self.findings if finding.conditions is not None]
+        with contextlib.suppress(OutOfBudget):
+            self._examine()
+            for point in strategy(self):
+                if not self.is_known(point):
+                    self.trials.of(point)
+                    self._examine()
+
+    def _examine(self) -> None:
+        """Every trial counts, so one anomaly's minimal set may turn up the next."""
+        trials = self.trials
+        while self._examined < len(trials.all):
+            seen = trials.latest[trials.all[self._examined].point]
+            self._examined += 1
+            # A second look tells an anomaly from a moment's trouble.
+            if (
+                seen.symptom
+                and not self.is_known(seen.point)
+                and trials.measure(seen.point).symptom == seen.symptom
+            ):
+                self._add(seen)
+
+    def _add(self, seen: Trial) -> None:
+        at = len(self.trials.all)
+        self.findings.append(Finding(seen, None, at))
+        witness, region = Minimizer(self.trials, self.space, seen, self.is_known).minimize()
+        self.findings[-1] = Finding(witness, region, at)
