@@ -8,7 +8,7 @@ void churn(const Plan& plan, Tally& tally) {
     return own(VERB(ibv_alloc_pd)(context.get()), VERB(ibv_dealloc_pd), "ibv_alloc_pd");
   };
   const Buffer buffer(plan, plan.mr_bytes);
-  for (Owned<ibv_pd> domain = make_domain(); ; ++tally.messages) {
+  for (Owned<ibv_pd> domain = make_domain();; ++tally.messages) {
     buffer.add_to(domain.get(), buffer.bytes);
     if (plan.own_domains) domain = make_domain();
   }

@@ -36,16 +36,18 @@ std::istringstream next_line() {
 
 Plan read_plan(std::istringstream words) {
   Plan plan{};
-  words >> plan.device >> plan.port >> plan.gid_index >> plan.traffic_class >> plan.numa_node >> plan.gpu >>
-      plan.posts >> plan.transport >> plan.verb >> plan.threads >> plan.qps >> plan.mrs >> plan.mr_bytes >>
-      plan.mtu >> plan.batch >> plan.depth >> plan.recv_depth >> plan.sges >> plan.own_domains >> plan.pattern;
+  words >> plan.device >> plan.port >> plan.gid_index >> plan.traffic_class >> plan.numa_node >>
+      plan.gpu >> plan.posts >> plan.transport >> plan.verb >> plan.threads >> plan.qps >>
+      plan.mrs >> plan.mr_bytes >> plan.mtu >> plan.batch >> plan.depth >> plan.recv_depth >>
+      plan.sges >> plan.own_domains >> plan.pattern;
   for (uint32_t size = 0; words >> size;) plan.sizes.push_back(size);
   if (plan.sizes.empty()) throw Error("the plan is malformed");
   return plan;
 }
 
 void write_card(const Card& card) {
-  std::cout << card.gid.global.subnet_prefix << ' ' << card.gid.global.interface_id << ' ' << card.lid << ' ' << card.first_address;
+  std::cout << card.gid.global.subnet_prefix << ' ' << card.gid.global.interface_id << ' '
+            << card.lid << ' ' << card.first_address;
   for (const auto& numbers : {card.queue_pairs, card.keys}) {
     for (const uint32_t number : numbers) std::cout << ' ' << number;
   }
@@ -54,7 +56,8 @@ void write_card(const Card& card) {
 
 Card read_card(std::istringstream words, const Plan& plan) {
   Card card{};
-  words >> card.gid.global.subnet_prefix >> card.gid.global.interface_id >> card.lid >> card.first_address;
+  words >> card.gid.global.subnet_prefix >> card.gid.global.interface_id >> card.lid >>
+      card.first_address;
   for (uint32_t number = 0; words >> number;) {
     (card.queue_pairs.size() < plan.qps ? card.queue_pairs : card.keys).push_back(number);
   }
@@ -67,9 +70,10 @@ void write_counts(const std::deque<Tally>& tallies, const Verified& verified) {
     for (const Tally& tally : tallies) sum += tally.*field;
     return sum;
   };
-  std::cout << std::fixed << seconds(Clock::now().time_since_epoch()) << ' ' << total(&Tally::messages) << ' '
-            << total(&Tally::bytes) << ' ' << total(&Tally::failures) << ' ' << verified.right_bytes << ' '
-            << verified.wrong_bytes << '\n';
+  std::cout << std::fixed << seconds(Clock::now().time_since_epoch()) << ' '
+            << total(&Tally::messages) << ' ' << total(&Tally::bytes) << ' '
+            << total(&Tally::failures) << ' ' << verified.right_bytes << ' ' << verified.wrong_bytes
+            << '\n';
 }
 
 void serve() {

@@ -20,7 +20,8 @@ struct Receipt {
 };
 
 ibv_wr_opcode opcode_of(const std::string& verb) {
-  if (verb == "add" || verb == "swap") return verb == "add" ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
+  if (verb == "add" || verb == "swap")
+    return verb == "add" ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
   return verb == "send" ? IBV_WR_SEND : verb == "read" ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
 }
 
@@ -75,7 +76,8 @@ bool End::post_sends(uint32_t index, Scratch& scratch) {
     ++receipt.requests;
     const bool signals = is_last || receipt.bytes >= kSignalledBytes;
     request.send_flags = signals ? IBV_SEND_SIGNALED : 0;
-    request.wr_id = std::bit_cast<uint64_t>(signals ? std::exchange(receipt, {0, 0, index}) : Receipt{0, 0, index});
+    request.wr_id = std::bit_cast<uint64_t>(signals ? std::exchange(receipt, {0, 0, index})
+                                                    : Receipt{0, 0, index});
   }
   ibv_send_wr* refused = nullptr;
   succeed(ibv_post_send(pair.verbs.get(), scratch.sends.data(), &refused), "posting a request");
@@ -93,9 +95,11 @@ bool End::post_receives(uint32_t index, Scratch& scratch) {
   scratch.pieces.resize(count * each);
   for (size_t place = 0; place < count; ++place) {
     ibv_sge* const pieces = &scratch.pieces[place * each];
-    pieces[0] = {reinterpret_cast<uint64_t>(route_header_.data()), sizeof route_header_, header_region_->lkey};
+    pieces[0] = {reinterpret_cast<uint64_t>(route_header_.data()), sizeof route_header_,
+                 header_region_->lkey};
     ibv_recv_wr& request = scratch.receives[place];
-    request = {std::bit_cast<uint64_t>(Receipt{0, 1, index}), place + 1 < count ? &request + 1 : nullptr, pieces,
+    request = {std::bit_cast<uint64_t>(Receipt{0, 1, index}),
+               place + 1 < count ? &request + 1 : nullptr, pieces,
                has_header + scatter(pieces + has_header, pair.turn++, largest_bytes_)};
   }
   ibv_recv_wr* refused = nullptr;
@@ -113,11 +117,13 @@ void End::pump(uint32_t thread, Tally& tally) {
   };
   // A batch for each in turn, and then a pair is filled again as its completions come.
   for (bool has_room = true; std::exchange(has_room, false);) {
-    for (uint32_t index = thread; index < plan_.qps; index += plan_.threads) has_room |= fill(index);
+    for (uint32_t index = thread; index < plan_.qps; index += plan_.threads)
+      has_room |= fill(index);
   }
   std::array<ibv_wc, 64> completions;
   for (;;) {
-    const int count = checked(ibv_poll_cq(completions_[thread].get(), completions.size(), completions.data()), "polling");
+    const int count = checked(
+        ibv_poll_cq(completions_[thread].get(), completions.size(), completions.data()), "polling");
     if (count == 0) std::this_thread::yield();
     for (const ibv_wc& completion : std::span(completions.data(), count)) {
       const auto receipt = std::bit_cast<Receipt>(completion.wr_id);

@@ -37,15 +37,19 @@ Owned<ibv_mr> Buffer::add_to(ibv_pd* domain, std::span<char> part) const {
     succeed(VERB(ibv_query_device)(domain->context, &able), "ibv_query_device");
     return kRights | (able.atomic_cap != IBV_ATOMIC_NONE ? IBV_ACCESS_REMOTE_ATOMIC : 0);
   }();
-  if (const DmaBuffer pages = on_gpu_ ? Gpu::get(gpu_).export_pages(part) : DmaBuffer{File(), 0}; *pages.file >= 0) {
-    region = VERB(ibv_reg_dmabuf_mr)(domain, pages.offset, part.size(), reinterpret_cast<uint64_t>(part.data()), *pages.file, rights);
+  if (const DmaBuffer pages = on_gpu_ ? Gpu::get(gpu_).export_pages(part) : DmaBuffer{File(), 0};
+      *pages.file >= 0) {
+    region = VERB(ibv_reg_dmabuf_mr)(domain, pages.offset, part.size(),
+                                     reinterpret_cast<uint64_t>(part.data()), *pages.file, rights);
   }
   if (region == nullptr) region = VERB(ibv_reg_mr)(domain, part.data(), part.size(), rights);
   return own(region, VERB(ibv_dereg_mr), "registering memory");
 }
 
 Regions::Regions(const Plan& plan, ibv_pd* domain)
-    : stride((plan.mr_bytes + kPageBytes - 1) / kPageBytes * kPageBytes), plan_(plan), buffer_(plan, stride * plan.mrs) {
+    : stride((plan.mr_bytes + kPageBytes - 1) / kPageBytes * kPageBytes),
+      plan_(plan),
+      buffer_(plan, stride * plan.mrs) {
   const bool fills = plan.pattern != 0 && !plan.gets_payload();
   for (size_t index = 0; index < plan.mrs; ++index) {
     const std::span<char> part = buffer_.bytes.subspan(index * stride, stride);
