@@ -29,7 +29,7 @@ test: lint native-test
 
 test-full: test thread-test verbs-test frameworks
 	pytest -m full
-	for name in accuracy collective_model collectives faults flow_engine moe_model multi_nic one_sided \
+	for name in accuracy collective_model collectives faults flow_engine moe_model multi_nic nic one_sided \
 		record_cost replay share sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
 		$(MAKE) -s bench NAME=$$name || exit; done
 

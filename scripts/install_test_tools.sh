@@ -19,6 +19,7 @@ if [ "${1:-}" = --verbs ]; then
   program qemu-system-x86_64 qemu-system-x86
   program busybox busybox-static
   program depmod kmod
+  program ib_write_bw perftest
   [ -e /etc/libibverbs.d/rxe.driver ] || missing="$missing ibverbs-providers"
 fi
 [ -n "$missing" ] || exit 0

@@ -2,9 +2,10 @@
 //
 //   the plan's fields, in order   ->  its card
 //   the other end's card          ->  "connected"
-//   "go", and then "count"        ->  seconds, messages, bytes, failures, right bytes, wrong bytes
+//   "count", again and again      ->  seconds, messages, failures, right bytes, wrong bytes
 //
-// An answer of "unable" and a reason is its last. It ends with its input, and so with its parent.
+// The first "count" starts the traffic. An answer of "unable" and a reason is its last. It ends
+// with its input, and so with its parent.
 #include <sys/prctl.h>
 
 #include <csignal>
@@ -71,7 +72,7 @@ void write_counts(const std::deque<Tally>& tallies, const Verified& verified) {
     return sum;
   };
   std::cout << std::fixed << seconds(Clock::now().time_since_epoch()) << ' '
-            << total(&Tally::messages) << ' ' << total(&Tally::bytes) << ' '
+            << total(&Tally::messages) << ' '
             << total(&Tally::failures) << ' ' << verified.right_bytes << ' ' << verified.wrong_bytes
             << '\n';
 }

@@ -33,7 +33,7 @@ struct Plan {
 
 // Each thread has its own, on a cache line of its own.
 struct alignas(64) Tally {
-  std::atomic<uint64_t> messages = 0, bytes = 0, failures = 0;
+  std::atomic<uint64_t> messages = 0, failures = 0;
 };
 
 }  // namespace gpupath::traffic

@@ -14,9 +14,7 @@ constexpr uint64_t kSignalledBytes = 64 * kKiB;
 
 // What a completion stands for, in its id.
 struct Receipt {
-  uint64_t bytes : 40;
-  uint64_t requests : 8;
-  uint64_t pair : 16;
+  uint32_t requests, pair;
 };
 
 ibv_wr_opcode opcode_of(const std::string& verb) {
@@ -53,7 +51,8 @@ bool End::post_sends(uint32_t index, Scratch& scratch) {
   static const bool is_atomic = plan_.is_atomic();
   scratch.sends.resize(plan_.batch);
   scratch.pieces.resize(size_t{plan_.batch} * plan_.sges);
-  Receipt receipt{0, 0, index};
+  Receipt receipt{0, index};
+  uint64_t unsignalled_bytes = 0;
   for (size_t place = 0; place < plan_.batch; ++place) {
     const uint64_t turn = pair.turn++;
     const uint32_t bytes = plan_.sizes[turn % plan_.sizes.size()];
@@ -72,12 +71,12 @@ bool End::post_sends(uint32_t index, Scratch& scratch) {
     } else {
       request.wr.rdma = {remote, peer_.keys[region]};
     }
-    receipt.bytes += bytes;
+    unsignalled_bytes += bytes;
     ++receipt.requests;
-    const bool signals = is_last || receipt.bytes >= kSignalledBytes;
+    const bool signals = is_last || unsignalled_bytes >= kSignalledBytes;
     request.send_flags = signals ? IBV_SEND_SIGNALED : 0;
-    request.wr_id = std::bit_cast<uint64_t>(signals ? std::exchange(receipt, {0, 0, index})
-                                                    : Receipt{0, 0, index});
+    request.wr_id = std::bit_cast<uint64_t>(receipt);
+    if (signals) unsignalled_bytes = receipt.requests = 0;
   }
   ibv_send_wr* refused = nullptr;
   succeed(ibv_post_send(pair.verbs.get(), scratch.sends.data(), &refused), "posting a request");
@@ -98,7 +97,7 @@ bool End::post_receives(uint32_t index, Scratch& scratch) {
     pieces[0] = {reinterpret_cast<uint64_t>(route_header_.data()), sizeof route_header_,
                  header_region_->lkey};
     ibv_recv_wr& request = scratch.receives[place];
-    request = {std::bit_cast<uint64_t>(Receipt{0, 1, index}),
+    request = {std::bit_cast<uint64_t>(Receipt{1, index}),
                place + 1 < count ? &request + 1 : nullptr, pieces,
                has_header + scatter(pieces + has_header, pair.turn++, largest_bytes_)};
   }
@@ -110,7 +109,6 @@ bool End::post_receives(uint32_t index, Scratch& scratch) {
 
 void End::pump(uint32_t thread, Tally& tally) {
   if (!plan_.posts && (!plan_.receives() || plan_.recv_depth == 0)) return;
-  const uint32_t header_bytes = plan_.is_datagram() ? sizeof route_header_ : 0;
   Scratch scratch;
   const auto fill = [&](uint32_t index) {
     return plan_.posts ? post_sends(index, scratch) : post_receives(index, scratch);
@@ -132,7 +130,6 @@ void End::pump(uint32_t thread, Tally& tally) {
         continue;
       }
       tally.messages += receipt.requests;
-      tally.bytes += plan_.posts ? receipt.bytes : completion.byte_len - header_bytes;
       pairs_[receipt.pair].in_flight -= receipt.requests;
       while (fill(receipt.pair)) continue;
     }

@@ -1,160 +1,132 @@
-"""Simulated annealing, guided by counters, that spends few measurements.
+"""Simulated annealing that spends few measurements.
 
-Beyond the paper's: a move mostly takes a feature to one of its ends, where anomalies lie. Every
-measurement serves all counters, so a climb begins at the best point that any has seen. And what a
-known anomaly explains of a counter is taken off, or climbs would keep returning to it.
+The paper's annealing measures each step, and learns of one feature and one counter from it. Here
+all measurements so far are fitted, to tell how each feature moves a counter. A step then draws the
+whole point from the Boltzmann distribution of that fit, at a falling temperature. Numbers are
+mostly drawn at their ends, and more often at an end that earlier findings have needed.
 """
 
-import itertools
 import math
 import random
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gpupath.nic.judge import Trial
-from gpupath.nic.search import Finding, Search
-from gpupath.nic.space import CATEGORIES, FEATURES, Point
+from gpupath.nic.search import Search
+from gpupath.nic.space import ATOMICS, CATEGORIES, FEATURES, Point
 
-P = dict(first=12, steps=6, temp=0.2, bold=0.8, fresh=3, tire=0.7, width=2, slack=1.5, floor=0.3)
-_TRIES = 2000  # For a point that is neither known nor skipped.
-_DECAYS = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85)
+_FIRST_POINTS = 8
+_TEMPERATURES = (0.5, 0.25, 0.125)  # In the logarithm of a counter.
+_MIDDLE_WEIGHT = 0.5  # Of a number's middle values together. Each end has 1, and 1 for a finding.
+_MOST_GUIDES = 12
+_FITTED_TRIALS = 2000  # The latest, so that a step takes no longer as a search goes on.
+_TRIES = 2000  # For a point that is neither measured nor in a known region.
+_TRIES_TO_WARM = 20  # So many in vain add the first temperature again.
+
+_Gains = Mapping[tuple[str, Any], float]  # By feature and value.
 
 
 class Annealing:
     def __init__(self, search: Search, seed: int) -> None:
-        self._search, self._chance = (
-            search,
-            random.Random(f"search {seed} {len(search.trials.all)}"),
-        )
-        self._starts: Counter[tuple[str, str]] = Counter()
-        self._tired: Counter[tuple[str, Point]] = Counter()
-        self._decays: dict[tuple[int, str], tuple[float, float]] = {}
-        self._scores: dict[tuple[str, Point], float] = {}
-        self._known = 0
+        self._search, self._values = search, search.space.values
+        # A resumed search must not draw the same points again.
+        self._chance = random.Random(f"search {seed} {len(search.trials.all)}")
+        self._rows: dict[Point, list[float]] = {}
 
     def points(self) -> Iterator[Point]:
+        """It ends when it can find no point that is left."""
         yield self._search.space.plain
-        for turn in itertools.count():
-            for _ in range(P["first"] if turn == 0 else P["fresh"]):
-                if (point := self._fresh()) is None:
-                    return
-                yield point
-            if guides := self._guides():
-                yield from self._climb(guides[turn % len(guides)])
-
-    def _is_open(self, point: Point) -> bool:
-        return point not in self._search.trials.latest and not self._search.is_known(point)
-
-    def _bold(self, name: str) -> object:
-        values = self._search.space.values[name]
-        if name not in CATEGORIES and self._chance.random() < P["bold"]:
-            values = values[0], values[-1]
-        return self._chance.choice(values)
-
-    def _fresh(self) -> Point | None:
-        for _ in range(_TRIES):
-            point = self._search.space.plain
-            for name in self._chance.sample(FEATURES, len(FEATURES)):
-                point = point.with_values({name: self._bold(name)})
-            if self._is_open(point):
-                return point
-        return None
-
-    def _guides(self) -> list[str]:
-        """The counters that vary most come first."""
-        trials = [trial for trial in self._search.trials.all[:200] if not trial.unable]
-        names = sorted({name for trial in trials for name in trial.pressures})
-        values = {
-            name: np.array([trial.pressures.get(name, 0) for trial in trials]) for name in names
-        }
-        return sorted(names, key=lambda name: -values[name].std() / values[name].mean())[:12]
-
-    def _climb(self, guide: str) -> Iterator[Point]:
-        search = self._search
-        clean = [
-            t
-            for t in search.trials.latest.values()
-            if not (t.unable or t.symptom or search.is_known(t.point))
-        ]
-        if not clean:
-            return
-        known = len(search.findings)
-        here = max(
-            clean,
-            key=lambda t: self._score(guide, t) - P["tire"] * self._starts[guide, t.point.traffic],
-        )
-        self._starts[guide, here.point.traffic] += 1
-        misses = 0
-        while misses < P["steps"]:
-            moves = (
-                here.point.with_values(
-                    {n: self._bold(n) for n in self._chance.sample(FEATURES, P["width"])}
-                )
-                for _ in range(100)
-            )
-            if (point := next(filter(self._is_open, moves), None)) is None:
+        for gains, temperature in self._steps():
+            if (point := self._draw(gains, temperature)) is None:
                 return
             yield point
-            if len(search.findings) > known:
-                self._starts[guide, here.point.traffic] = 0
-                return
-            there = search.trials.latest[point]
-            gain = (
-                -math.inf if there.unable else self._score(guide, there) - self._score(guide, here)
-            )
-            misses = 0 if gain > 0.3 else misses + 1
-            if gain > 0 or self._chance.random() < math.exp(gain / P["temp"]):
-                here = there
 
-    def _score(self, guide: str, trial: Trial) -> float:
-        findings = self._search.findings
-        if self._known != len(findings):
-            self._known, self._scores, self._decays = len(findings), {}, {}
-        key = guide, trial.point
-        if key not in self._scores:
-            value = trial.pressures.get(guide, 0)
-            explained = sum(
-                self._explained(index, guide, trial.point) for index in range(len(findings))
-            )
-            self._scores[key] = math.log(
-                1
-                + max(
-                    value - P["slack"] * explained,
-                    P["floor"] * value * value / (value + 20 * explained + 1),
-                )
-            )
-        return self._scores[key]
+    def _steps(self) -> Iterator[tuple[_Gains, float]]:
+        yield from [({}, 1.0)] * _FIRST_POINTS
+        while True:
+            for guide in self._guides():
+                known = len(self._search.findings)
+                for temperature in _TEMPERATURES:
+                    if len(self._search.findings) == known:
+                        yield self._fit(guide), temperature
+            yield {}, 1.0
 
-    def _explained(self, index: int, guide: str, point: Point) -> float:
-        finding = self._search.findings[index]
-        level = finding.witness.pressures.get(guide, 0)
-        if (index, guide) not in self._decays:
-            # The slowest fall from its region that the measurements bear out.
-            trials = [trial for trial in self._search.trials.all if not trial.unable]
-            distances = np.array([_distance(trial.point, finding) for trial in trials])
-            values = np.array([trial.pressures.get(guide, 0) for trial in trials])
-            pairs = np.array(list(itertools.product(_DECAYS, repeat=2)))
-            guesses = level * np.exp(np.log(pairs) @ distances.T)
-            fits = (guesses > 1.5 * values).mean(axis=1) < 0.03
-            self._decays[index, guide] = (
-                tuple(pairs[np.argmax(fits * guesses.sum(axis=1))]) if fits.any() else (0, 0)
-            )
-        by_kind, by_doubling = self._decays[index, guide]
-        kinds, doublings = _distance(point, finding)
-        return float(level * by_kind**kinds * by_doubling**doublings)
+    def _fitted(self) -> list[Trial]:
+        return [trial for trial in self._search.trials.all[-_FITTED_TRIALS:] if not trial.unable]
+
+    def _guides(self) -> list[str | None]:
+        """The counters that vary most, and then None for throughput."""
+        trials = self._fitted()
+        names = sorted({name for trial in trials for name in trial.pressures})
+        names.sort(key=lambda name: -np.std(_levels(name, trials)))
+        return [*names[:_MOST_GUIDES], None]
+
+    def _fit(self, guide: str | None) -> _Gains:
+        """By ridge regression."""
+        trials = self._fitted()
+        if guide is None:  # These are slow on any NIC.
+            trials = [t for t in trials if not (t.is_unclear or t.point.traffic in ATOMICS)]
+        if not trials:
+            return {}
+        rows = np.array([self._row(trial.point) for trial in trials])
+        rows -= rows.mean(axis=0)
+        ridge = np.eye(rows.shape[1])
+        slopes = iter(np.linalg.solve(rows.T @ rows + ridge, rows.T @ _levels(guide, trials)))
+        gains = {}
+        for name, values in self._values.items():
+            own = [next(slopes) for _ in self._columns(name, values[0])]
+            gains |= {(name, value): np.dot(own, self._columns(name, value)) for value in values}
+        return gains
+
+    def _row(self, point: Point) -> list[float]:
+        if point not in self._rows:
+            parts = (self._columns(name, getattr(point, name)) for name in self._values)
+            self._rows[point] = [column for part in parts for column in part]
+        return self._rows[point]
+
+    def _columns(self, name: str, value: Any) -> list[float]:
+        """One for each kind, or a number's place between its ends."""
+        values = self._values[name]
+        if name in CATEGORIES or len(values) == 1:
+            return [float(value == each) for each in values]
+        return [math.log(value / values[0], values[-1] / values[0])]
+
+    def _weights(self, name: str) -> list[float]:
+        count = len(self._values[name])
+        if name in CATEGORIES or count == 1:
+            return [1.0] * count
+        regions = (finding.conditions or {} for finding in self._search.findings)
+        needs = [region[name] for region in regions if name in region]
+        return [
+            1 + sum(need.most is not None for need in needs),
+            *(_MIDDLE_WEIGHT / (count - 2) for _ in range(count - 2)),
+            1 + sum(need.least is not None for need in needs),
+        ]
+
+    def _draw(self, gains: _Gains, temperature: float) -> Point | None:
+        search = self._search
+        for warmth in range(1, _TRIES // _TRIES_TO_WARM + 1):
+            odds = {name: self._odds(name, gains, temperature * warmth) for name in FEATURES}
+            for _ in range(_TRIES_TO_WARM):
+                point = search.space.plain
+                # In any order, since a later feature makes an earlier one give way.
+                for name in self._chance.sample(FEATURES, len(FEATURES)):
+                    [value] = self._chance.choices(self._values[name], odds[name])
+                    point = point.with_values({name: value})
+                if point not in search.trials.latest and not search.is_known(point):
+                    return point
+        return None
+
+    def _odds(self, name: str, gains: _Gains, temperature: float) -> list[float]:
+        own = np.array([gains.get((name, value), 0) for value in self._values[name]])
+        return list(self._weights(name) * np.exp((own - own.max()) / temperature))
 
 
-def _distance(point: Point, finding: Finding) -> tuple[float, float]:
-    """From its region: the kinds that differ, and the doublings that numbers are off by."""
-    kinds = doublings = 0.0
-    for name, condition in (finding.conditions or {}).items():
-        value = getattr(point, name)
-        if condition.among:
-            kinds += not condition.holds(value)
-        else:
-            doublings += math.log2(
-                max((condition.least or 0) / value, value / (condition.most or value), 1)
-            )
-    return kinds, doublings
+def _levels(guide: str | None, trials: Sequence[Trial]) -> np.ndarray:
+    """What is to be driven up. A NIC is slow only if it is so in both bits and packets."""
+    if guide is not None:
+        return np.log1p([trial.pressures.get(guide, 0) for trial in trials])
+    rates = np.array([(trial.gbps or 0, trial.mpps or 0) for trial in trials]) + 1e-9
+    return np.asarray(-np.log((rates / rates.max(axis=0)).max(axis=1)))

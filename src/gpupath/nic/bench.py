@@ -82,6 +82,7 @@ class RealBench:
             is_steady,
             sum(count.failures for count in last.values()),
             sum(count.wrong_bytes for count in last.values()),
+            sum(count.right_bytes for count in last.values()),
         )
 
     def _place(self, ends: list[list[End]], tenant: int, flow: Flow) -> tuple[_Placed, _Placed]:

@@ -40,7 +40,6 @@ class End(Struct, frozen=True, forbid_unknown_fields=True):
 class Count(Struct, frozen=True):
     at_s: float
     messages: int
-    size_bytes: int
     failures: int
     right_bytes: int
     wrong_bytes: int

@@ -38,6 +38,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     lost_share: float | None = None
     pressures: dict[str, float] = {}
     is_unclear: bool = False  # It was slow, but unsteady or with too few requests in flight.
+    verified_bytes: int = 0  # Of the payload, found right.
     unable: str | None = None  # Why it was skipped.
 
 
@@ -109,4 +110,5 @@ def judge(point: Point, measured: Measurement, nic: Nic, baseline: Baseline | No
         lost_share,
         {name: value for name, value in counters.items() if value and _PRESSURE.search(name)},
         is_unclear,
+        measured.verified_bytes,
     )

@@ -94,6 +94,7 @@ class Measurement(Struct, frozen=True):
     is_steady: bool = True
     failed_requests: int = 0
     corrupt_bytes: int = 0
+    verified_bytes: int = 0
 
 
 class Nic(Struct, frozen=True):

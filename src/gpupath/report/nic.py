@@ -15,7 +15,7 @@ from gpupath.nic.report_file import Anomaly, SearchResult
 from gpupath.nic.workload import Nic
 from gpupath.report.frame import render
 from gpupath.report.terminal import Listing, print_listing, print_points, printable
-from gpupath.units import format_bit_rate, format_names
+from gpupath.units import format_bit_rate, format_bytes, format_names
 
 Value = TypeVar("Value")
 _SYMPTOMS = {
@@ -122,6 +122,7 @@ def _figures(trial: Trial) -> str:
         return f"skipped: {trial.unable}"
     shares = {"paused": trial.paused_share, "lost": trial.lost_share}
     known = [f"{share:.2%} {name}" for name, share in shares.items() if share is not None]
+    known += [f"{format_bytes(trial.verified_bytes)} verified"] * bool(trial.verified_bytes)
     packets = f"{(trial.mpps or 0) * 1e6:,.0f} packets/s"
     return ", ".join([format_bit_rate((trial.gbps or 0) * 1e9 / 8), packets, *known])
 
