@@ -28,6 +28,7 @@ test: lint native-test
 	pytest -n 2 --dist loadfile
 
 test-full: test thread-test verbs-test frameworks
+	rm -r build/tidy && $(MAKE) lint STEPS=225000
 	pytest -m full
 	for name in accuracy collective_model collectives faults flow_engine moe_model multi_nic nic one_sided \
 		record_cost replay share sim_scale sim_speed torchtitan_rows trace_speed tune what_if; do \
@@ -68,18 +69,24 @@ verbs-test: build/native/build.ninja
 	cmake --build build/native
 	ctest --test-dir build/native --output-on-failure -C verbs -R verbs
 
-# Tests run under sanitizers, so they are spared the static analyzer, which is slow on their macros.
-TIDY = clang-tidy --quiet
+# The static analyzer takes so many steps in a function. `test-full` gives it clang's own 225000.
+STEPS := 25000
+TIDY = clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STEPS))
+# Tests run under sanitizers, so they are spared the analyzer, which is slow on their macros.
 build/tidy/%_tests/UnifiedSource.ok build/tidy/%_test.cpp.ok: TIDY += '--checks=-clang-analyzer-*'
 
 # clang-tidy spends most of its time on system headers. So the files that CMake compiles as one unit
 # are checked as one, under the name that makes the analyzer look into the files a unit includes.
-UNITS := transport net transport_tests share share_tests traffic
+UNITS := transport share driver runtime flow net traffic transport_tests share_tests
 transport_FILES := $(filter-out %_test.cpp %/module.cpp %/direct_host.cpp,$(wildcard native/transport/*.cpp native/comm/*.cpp native/onesided/*.cpp))
 net_FILES := $(filter-out %_test.cpp,$(wildcard native/nccl/net*.cpp))
 transport_tests_FILES := $(wildcard native/transport/*_test.cpp native/comm/*_test.cpp native/onesided/*_test.cpp native/nccl/net*_test.cpp)
 share_tests_FILES := $(wildcard native/share/*_test.cpp)
-share_FILES := $(filter-out %_test.cpp,$(wildcard native/share/*.cpp))
+# In a unit, the analyzer would walk the same actions again for each of the hundreds of hooks.
+share_FILES := $(filter-out %_test.cpp %/hooks.cpp,$(wildcard native/share/*.cpp))
+driver_FILES := $(wildcard native/vgpu/driver/*.cpp)
+runtime_FILES := $(wildcard native/vgpu/runtime/*.cpp)
+flow_FILES := $(filter-out %_test.cpp %/module.cpp,$(wildcard native/flow/*.cpp))
 traffic_FILES := $(wildcard native/traffic/*.cpp)
 ALONE := $(filter-out $(foreach unit,$(UNITS),$($(unit)_FILES)),$(filter %.cpp,$(CPP)))
 .SECONDEXPANSION:
@@ -96,7 +103,7 @@ build/tidy/native/flow/module.cpp.ok build/tidy/native/comm/module.cpp.ok \
 	build/tidy/native/onesided/module.cpp.ok: TIDY_FLAGS = -p build/package
 build/tidy/native/onesided/direct_host.cpp.ok: TIDY_FLAGS = -- -std=c++20 \
 	-isystem $(SITE)/nvidia/nccl/include -isystem $(SITE)/nvidia/cu13/include
-build/tidy/native/nccl/tuner.cpp.ok: TIDY_FLAGS = -- -std=c++20
+build/tidy/native/nccl/tuner.cpp.ok build/tidy/native/share/hooks.cpp.ok: TIDY_FLAGS = -- -std=c++20
 build/tidy/native/vgpu/observer/%: TIDY_FLAGS = -- -std=c++20 -DNDEBUG -Inative/vgpu/observer \
 	-isystem $(SITE)/torch/include -isystem $(SITE)/nvidia/cu13/include
 build/tidy/%.ok: % $(filter %.h,$(CPP)) .clang-tidy

@@ -1,4 +1,4 @@
-"""The generator beside perftest (emulated, on Soft-RoCE), and the search beside two others (modelled).
+"""The generator beside perftest (emulated), and the search beside two others (modelled).
 
 The 18 anomalies are on two NICs, which are searched side by side: each gets the share of the 2,000
 trials that it has of the anomalies. All searches have the same space, find minimal sets the same
@@ -47,7 +47,7 @@ def at_random(search, seed):
 
 
 def plain_annealing(search, seed):
-    """As in Collie's paper: one feature a step, counters in turn, and a restart after an anomaly."""
+    """As in Collie: one feature a step, counters in turn, and a restart after an anomaly."""
     chance, space, latest = random.Random(seed), search.space, search.trials.latest
 
     def start():
@@ -132,7 +132,9 @@ def search_figures():
         figures |= {prefix + key: value for key, value in beside(runs, randoms).items()}
         say(figures)
     # The search was tuned on the published anomalies. These it has never met.
-    runs, randoms = ([finds(way, seed, is_invented=True) for seed in SEEDS] for way in (ours, at_random))
+    runs, randoms = (
+        [finds(way, seed, is_invented=True) for seed in SEEDS] for way in (ours, at_random)
+    )
     figures["invented_random_found_share"] = beside(randoms, randoms)["found_share"]
     return figures | {f"invented_{key}": value for key, value in beside(runs, randoms).items()}
 
@@ -162,7 +164,9 @@ def main():
     tools = [ROOT / "scripts" / "install_test_tools.sh", "--verbs"]
     subprocess.run(tools, stdout=sys.stderr, check=True, timeout=900)
     line = [ROOT / "labs" / "softroce.sh", sys.executable, __file__, "guest"]
-    rates = subprocess.check_output(line, env=os.environ | {"SOFTROCE_TIMEOUT": "900"}, timeout=1200)
+    rates = subprocess.check_output(
+        line, env=os.environ | {"SOFTROCE_TIMEOUT": "900"}, timeout=1200
+    )
     return json.loads(rates) | search_figures()
 
 

@@ -1,6 +1,7 @@
 add_library(flow STATIC fair_rates.cpp finish_times.cpp paths.cpp sharing.cpp striping.cpp
   ../transport/policy.cpp)
-set_target_properties(flow PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+set_target_properties(flow PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
+  UNITY_BUILD ON)
 
 if(GPUPATH_TESTS)
   find_package(doctest REQUIRED)

@@ -50,7 +50,7 @@ class End : Pinned {
   const uint32_t largest_bytes_;
   Owned<ibv_context> context_;
   ibv_device_attr device_{};
-  ibv_port_attr port_{};
+  ibv_port_attr port_{};  // NOLINT(bugprone-invalid-enum-default-initialization)
   Owned<ibv_pd> domain_;
   Regions regions_;
   std::array<char, 40> route_header_{};  // With which each datagram begins.

@@ -72,9 +72,8 @@ void write_counts(const std::deque<Tally>& tallies, const Verified& verified) {
     return sum;
   };
   std::cout << std::fixed << seconds(Clock::now().time_since_epoch()) << ' '
-            << total(&Tally::messages) << ' '
-            << total(&Tally::failures) << ' ' << verified.right_bytes << ' ' << verified.wrong_bytes
-            << '\n';
+            << total(&Tally::messages) << ' ' << total(&Tally::failures) << ' '
+            << verified.right_bytes << ' ' << verified.wrong_bytes << '\n';
 }
 
 void serve() {

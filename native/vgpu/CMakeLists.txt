@@ -6,7 +6,7 @@ function(add_vgpu_library target file_name)
   add_library(${target} SHARED ${ARGN})
   set_target_properties(${target} PROPERTIES
     PREFIX "" OUTPUT_NAME ${file_name} SUFFIX ""
-    CXX_VISIBILITY_PRESET hidden
+    CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
     INSTALL_RPATH "$ORIGIN")
   target_link_options(${target} PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"

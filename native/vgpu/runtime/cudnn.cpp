@@ -27,7 +27,7 @@ struct DnnHandle {
 
 namespace {
 
-constexpr int64_t kLibraryBytes = int64_t{64} << 20;  // The kernels that cuDNN loads.
+constexpr int64_t kCudnnBytes = int64_t{64} << 20;  // The kernels that cuDNN loads.
 
 DnnStatus run(const char* call, const DnnHandle* handle) {
   return launch(call, handle->stream) == CUDA_SUCCESS ? CUDNN_STATUS_SUCCESS
@@ -69,7 +69,7 @@ VGPU_API void cudnnGetLastErrorString(char* text, size_t length) {
 }
 
 VGPU_API DnnStatus cudnnCreate(DnnHandle** handle) {
-  static const bool fits = gpupath_hold("libraries", kLibraryBytes);
+  static const bool fits = gpupath_hold("libraries", kCudnnBytes);
   if (!fits) return CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED;
   *handle = new DnnHandle;
   return CUDNN_STATUS_SUCCESS;

@@ -131,7 +131,7 @@ def search(
     model: Model = None,
     budget: Seconds = None,
     trials: Annotated[int | None, _flag("N", "Or after so many.", min=1, max=100_000)] = None,
-    resume: Annotated[Earlier, _flag("FILE", "Go on from an earlier search's JSON.")] = None,
+    resume: Annotated[Earlier, _flag("FILE", "Go on from a search's JSON, and add to it.")] = None,
     baseline: Annotated[Earlier, _flag("FILE", "Judge speed by a clean search's JSON.")] = None,
     rerun: Annotated[Earlier, _flag("FILE", "Only try an earlier search's findings.")] = None,
     published: Annotated[
@@ -168,6 +168,7 @@ def search(
         verify,
         seed=seed,
     )
+    json = json or resume
     _check_outputs(json, html)
     earlier = [
         load(path, SearchResult, "nic search") if path else None

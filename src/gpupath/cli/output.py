@@ -39,11 +39,18 @@ def say(text: str) -> None:
         print(f"gpupath: {text}", file=sys.stderr, flush=True)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As after `| head`. The command goes on, for it may have files to write."""
+        with contextlib.suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 def console_beside(json_path: Path | None) -> Console:
     """Where text for people goes: stderr when stdout carries the JSON."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An ASCII terminal lacks lines, and some names.
-    return Console(stderr=json_path == STDOUT, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=json_path == STDOUT, markup=False, emoji=False, highlight=False)
 
 
 def write_json(result: object, path: Path | None) -> None:

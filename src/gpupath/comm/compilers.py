@@ -41,7 +41,7 @@ def direct_flags() -> list[str]:
     header = nvidia_file("nccl/include/nccl_device/gin.h")
     if not (header and nvidia_file("cu*/bin/nvcc") and nvidia_file("cu*/include/cccl")):
         raise InputError(
-            "the direct backend needs NCCL 2.30 or later, and nvcc; pip install 'gpupath[direct]'"
+            "the direct backend needs NCCL 2.30 or later, and nvcc; install the extra `direct`"
         )
     return ["-DGPUPATH_DIRECT", f"-I{header.parents[1]}"]
 

@@ -56,6 +56,8 @@ def launch(
         if any(nic.device for nic in nics):
             # With LL a GPU reads flags while chunks still land, which is unproven here.
             _offer(environment, "NCCL_PROTO", "Simple", say)
+    elif uses_net:
+        say("no NIC is up on this host, so NCCL keeps its own network")
 
     words = [word.replace("{node_rank}", environment.get("NODE_RANK", "0")) for word in command]
     become(words, environment, "gpupath run -- torchrun train.py")

@@ -1,1 +1,1 @@
-"""Acceptance tests for RDMA NICs: a health check, a search for anomalies, and tenants' isolation."""
+"""Acceptance tests for RDMA NICs: a health check, a search for anomalies, and isolation."""

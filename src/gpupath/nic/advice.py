@@ -28,7 +28,10 @@ def published_like(point: Point, symptom: str) -> list[int]:
 
 def advice(symptom: str, region: Region | None, published: list[int]) -> str:
     if symptom == "loss":
-        return "Packets are lost or reordered on the way. Check the cable, the switch's drops, and that PFC covers this traffic class."
+        return (
+            "Packets are lost or reordered on the way. Check the cable, the switch's drops, "
+            "and that PFC covers this traffic class."
+        )
     if region is None:
         return "Resume the search to learn its conditions."
     if not region:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpupath.errors import InputError
-from gpupath.nic.host import MOST_ENDS, SET_UP_S, About, Card, Count, End, Host, Reading
+from gpupath.nic.host import SET_UP_S, About, Card, Count, End, Host, Reading
 from gpupath.nic.workload import Unable
 from gpupath.units import MIB
 
@@ -20,6 +20,7 @@ DEFAULT_PORT = 7421
 TOKEN_VARIABLE = "GPUPATH_NIC_TOKEN"
 _GREETING = b"gpupath nic 1"
 _SHORTEST_TOKEN = 16
+_MOST_ENDS = 16
 _LONGEST_LINE = 64 * MIB
 _GREETING_S = 10
 SILENCE_S = 45  # After so long without a word, traffic stops. Counter commands may take 30.
@@ -36,11 +37,11 @@ class Describe(_Request):
 
 
 class Open(_Request):
-    ends: Annotated[list[End], Meta(max_length=MOST_ENDS)]
+    ends: Annotated[list[End], Meta(max_length=_MOST_ENDS)]
 
 
 class Connect(_Request):
-    cards: Annotated[list[Card], Meta(max_length=MOST_ENDS)]
+    cards: Annotated[list[Card], Meta(max_length=_MOST_ENDS)]
 
 
 class Tally(_Request):
@@ -173,7 +174,8 @@ class RemoteHost:
             is_ours = self._link.shares(token, b"controller", b"agent")
         except (OSError, UnicodeError) as error:
             raise InputError(
-                f"no free agent answers at {peer} ({error}); run `gpupath nic agent --listen ADDRESS` there"
+                f"no free agent answers at {peer} ({error}); "
+                "run `gpupath nic agent --listen ADDRESS` there"
             ) from error
         if not is_ours:
             self._link.close()

@@ -74,7 +74,7 @@ class Annealing:
         rows -= rows.mean(axis=0)
         ridge = np.eye(rows.shape[1])
         slopes = iter(np.linalg.solve(rows.T @ rows + ridge, rows.T @ _levels(guide, trials)))
-        gains = {}
+        gains: dict[tuple[str, Any], float] = {}
         for name, values in self._values.items():
             own = [next(slopes) for _ in self._columns(name, values[0])]
             gains |= {(name, value): np.dot(own, self._columns(name, value)) for value in values}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gpupath.nic.host import Count, End, Host, Reading
 from gpupath.nic.workload import Flow, Measurement, Nic, Rate, Tenant
 
-# Collie's limit of 4 million, over the share of a specification that passes. A few threads reach it.
+# So that Collie's limit of 4 million passes. A few threads reach it.
 DEFAULT_PACKETS_PER_S = 5e6
 _LOOK_S, _WINDOW_S = 0.25, 1.0
 _MOST_LOOKS, _MOST_SOFT_LOOKS = 12, 2

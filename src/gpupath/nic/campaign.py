@@ -12,7 +12,7 @@ from gpupath.nic.advice import advice, published_like
 from gpupath.nic.annealing import Annealing
 from gpupath.nic.judge import Baseline
 from gpupath.nic.published import PUBLISHED
-from gpupath.nic.report_file import Anomaly, Rerun, SearchResult
+from gpupath.nic.report_file import Anomaly, Rerun, RerunVerdict, SearchResult
 from gpupath.nic.search import Finding, Search
 from gpupath.nic.space import Point
 from gpupath.nic.trials import Budget, OutOfBudget, Trials
@@ -44,7 +44,7 @@ class Campaign:
                 )
         if resumed and resumed.nic.name != bench.nic.name:
             raise InputError(
-                f"--resume is of {resumed.nic.name}, and this is {bench.nic.name}; give its --device"
+                f"--resume is of {resumed.nic.name}, not {bench.nic.name}; give its --device"
             )
         self._baseline = Baseline(wishes.baseline.measurements) if wishes.baseline else None
         self.trials = Trials(
@@ -71,21 +71,19 @@ class Campaign:
 
     def run(self) -> None:
         """A rerun takes the place of the search."""
-        if not (self._wishes.rerun or self._suite):
-            return self.search.run(self._points)
+        if self._wishes.rerun or self._suite:
+            self._rerun()
+        else:
+            self.search.run(self._points)
+
+    def _rerun(self) -> None:
         with contextlib.suppress(OutOfBudget):
             for name, point in self._suite.items():
                 trial = self.trials.measure(point)
                 if trial.symptom:
                     trial = self.trials.measure(point)
-                self._reruns.append(
-                    Rerun(
-                        name,
-                        "skipped" if trial.unable else "shows" if trial.symptom else "gone",
-                        trial,
-                    )
-                )
-        return None
+                verdict: RerunVerdict = "shows" if trial.symptom else "gone"
+                self._reruns.append(Rerun(name, "skipped" if trial.unable else verdict, trial))
 
     def result(self, *, was_interrupted: bool = False) -> SearchResult:
         trials = self.trials.all
@@ -126,14 +124,16 @@ class Campaign:
     def _notes(self) -> Iterator[str]:
         measured = [trial for trial in self.trials.all if not trial.unable]
         if not (self._nic.bits_per_s or self._baseline):
-            yield "This NIC has no usable specification, so its speed was not judged. Save a clean run with --json, and give it as --baseline."
+            yield (
+                "This NIC has no usable specification, so its speed was not judged. "
+                "Save a clean run with --json, and give it as --baseline."
+            )
         if measured and measured[0].paused_share is None:
             yield "It has no pause counters that gpupath knows, so pauses are unknown."
         if measured and measured[0].lost_share is None and self._nic.kind != "modelled":
             yield "It has no counters of sequence errors that gpupath knows, so loss is unknown."
         if len(self._reruns) < len(self._suite):
             yield f"Only {len(self._reruns)} of {len(self._suite)} reruns fitted the budget."
-        for cause, count in Counter(
-            trial.unable for trial in self.trials.all if trial.unable
-        ).most_common(5):
+        causes = Counter(trial.unable for trial in self.trials.all if trial.unable)
+        for cause, count in causes.most_common(5):
             yield f"{count} skipped: {cause}."

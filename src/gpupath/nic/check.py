@@ -90,7 +90,7 @@ def bulletin_verdict(vendor: str | None, product: str | None, firmware: str | No
 
 
 def _bridges_above(function: Path) -> list[Path]:
-    return [path for path in function.resolve().parents if (path / "class").exists()]
+    return [path for path in function.resolve().parents if (path / "class").is_file()]
 
 
 def _redirects(bridge: Path) -> bool | None:
@@ -179,13 +179,16 @@ def _problems(device: Device) -> Iterator[str]:
     if device.state != "active":
         yield f"its port is {device.state}; check the cable, the switch and the interface"
     if device.bulletin == "affected":
-        yield f"firmware {device.firmware} has {_BULLETIN}, by which a tenant can stall it; update to 35.1012 or later"
+        yield (
+            f"firmware {device.firmware} has {_BULLETIN}, by which a tenant can stall it; "
+            "update to 35.1012 or later"
+        )
     link, most = (
         (device.pcie_width, device.pcie_gt_per_s),
         (device.pcie_most_width, device.pcie_most_gt_per_s),
     )
     if any(now and best and now < best for now, best in zip(link, most, strict=True)):
-        yield f"PCIe runs at x{link[0]} and {link[1]} GT/s, of x{most[0]} and {most[1]}; check the slot"
+        yield "PCIe runs at x{} and {} GT/s, of x{} and {}; check the slot".format(*link, *most)
     if device.acs_redirects and device.gpu_path == "a PCIe switch":
         yield "ACS sends its GPU's traffic through the CPU; turn ACS off on the bridges above it"
     if device.gpu_path == "two CPUs":

@@ -21,7 +21,6 @@ from gpupath.nic.devices import Port, choose_port
 from gpupath.nic.workload import MOST_PINNED_BYTES, Flow, Memory, Unable
 from gpupath.units import KIB, MIB, format_bytes, format_names
 
-MOST_ENDS = 16
 SET_UP_S = 300
 _PAGE_BYTES = 4 * KIB
 _LEAST_LOCKED_BYTES = 64 * MIB
@@ -152,10 +151,8 @@ class LocalHost:
     def open(self, ends: Sequence[End]) -> list[str]:
         self.stop()
         each_bytes = [_pinned_bytes(end.flow) for end in ends]
-        if sum(each_bytes) > MOST_PINNED_BYTES or len(ends) > MOST_ENDS:
-            raise Unable(
-                f"it needs more than {format_bytes(MOST_PINNED_BYTES)} of pinned memory, or {MOST_ENDS} ends"
-            )
+        if sum(each_bytes) > MOST_PINNED_BYTES:
+            raise Unable(f"it would pin over {format_bytes(MOST_PINNED_BYTES)}")
         if max(each_bytes, default=0) > self._locked_bytes:
             raise Unable(f"it needs more than the limit on locked memory; {_MEMLOCK_MEND}")
         # So that GPUs are numbered as sysfs lists them.

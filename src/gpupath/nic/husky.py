@@ -60,14 +60,13 @@ def _role(
     **fields: Any,
 ) -> Role:
     """Husky's processes are threads here, each with `qps` queue pairs."""
-    flow = Flow(
-        traffic, threads=threads, qps=threads * qps, sizes=(size,), **{"batch": 16} | fields
-    )
+    fields.setdefault("batch", 16)
+    flow = Flow(traffic, threads=threads, qps=threads * qps, sizes=(size,), **fields)
     return Role(f"{traffic} {_size(size)} {threads}x{qps}{', ' * bool(note)}{note}", flow, resource)
 
 
 def _victims() -> Iterator[Role]:
-    single = {"batch": 1, "depth": 1, "recv_depth": 8}
+    single: dict[str, Any] = {"batch": 1, "depth": 1, "recv_depth": 8}
     for verb in _VERBS:
         yield _role("", verb, 64 * KIB, 1, 1, batch=128, depth=256, recv_depth=256)
         yield _role("", verb, 8, 8, 16, recv_depth=32)
@@ -78,7 +77,7 @@ def _victims() -> Iterator[Role]:
 
 
 def _neighbours() -> Iterator[Role]:
-    shallow = {"recv_depth": 64}
+    shallow: dict[str, Any] = {"recv_depth": 64}
     for verb in _VERBS:
         yield _role("link", verb, MIB, 1, 16, **shallow)
         yield _role("link", verb, 4 * KIB, 4, 16, **shallow)
@@ -106,11 +105,8 @@ def _neighbours() -> Iterator[Role]:
             )
     for size, own_domains, route in itertools.product((4 * KIB, MIB, GIB), (False, True), loops):
         flow = Flow("register", route, mr_bytes=size, sizes=(8,), own_domains=own_domains)
-        yield Role(
-            f"registering {_size(size)}, {'many domains' if own_domains else 'one domain'}, {route}",
-            flow,
-            "caches",
-        )
+        domains = "many domains" if own_domains else "one domain"
+        yield Role(f"registering {_size(size)}, {domains}, {route}", flow, "caches")
     deep: tuple[Traffic, ...] = ("ud_send", "uc_send", "rc_send", "rc_read")
     for verb in deep:
         yield _role("caches", verb, KIB, 4, 8, "deep queues", batch=64, depth=1024, recv_depth=1024)

@@ -1,4 +1,4 @@
-"""`nic isolate`: whether a neighbour takes more from a victim than is fair, and by what resource."""
+"""`nic isolate`: whether a neighbour takes more than is fair, and by what resource."""
 
 import contextlib
 import itertools

@@ -5,11 +5,13 @@ is first made as plain as it can be, which leaves one. Then the other directions
 groups, since most features do not matter.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpupath.nic.judge import Trial
-from gpupath.nic.space import CATEGORIES, FEATURES, Condition, Point, Region, Space
+from gpupath.nic.space import CATEGORIES, FEATURES, Condition, Point, Region, Space, is_within
 from gpupath.nic.trials import Trials
 
 _NUMBERS = [name for name in FEATURES if name not in CATEGORIES]
@@ -18,10 +20,8 @@ _RISE_LAST, _FALL_LAST = ("batch", "min_size"), ("depth", "recv_depth", "max_siz
 
 
 class Minimizer:
-    def __init__(
-        self, trials: Trials, space: Space, first: Trial, is_known: Callable[[Point], bool]
-    ) -> None:
-        self._trials, self._space, self._is_known = trials, space, is_known
+    def __init__(self, trials: Trials, space: Space, first: Trial, known: Sequence[Region]) -> None:
+        self._trials, self._space, self._known = trials, space, known
         self._symptom, self._point = first.symptom, first.point
         self._kinds: dict[str, tuple[str, ...]] = {}
         self._leasts: dict[str, int] = {}
@@ -37,27 +37,34 @@ class Minimizer:
                 self._find_kinds(name)
         for end, bounds, last in ((0, self._leasts, _FALL_LAST), (-1, self._mosts, _RISE_LAST)):
             self._point = witness
-            for names in ([name for name in _NUMBERS if name not in last], last):
-                self._push([name for name in names if name not in bounds], end)
+            names = sorted(_NUMBERS, key=last.__contains__)
+            self._push([name for name in names if name not in bounds], end)
         region = {name: Condition(among=kinds) for name, kinds in self._kinds.items()}
         for name in self._leasts | self._mosts:
             region[name] = Condition(self._leasts.get(name), self._mosts.get(name))
         return self._trials.of(witness), {name: region[name] for name in FEATURES if name in region}
 
+    def _is_hidden(self, point: Point) -> bool:
+        """By another anomaly: a known one, or one that has shown another symptom there."""
+        trial = self._trials.latest.get(point)
+        if trial and trial.symptom not in (None, self._symptom):
+            return True
+        return any(is_within(point, region) for region in self._known)
+
     def _shows(self, values: Mapping[str, Any]) -> bool | None:
-        """None if a known anomaly hides the answer, or the traffic cannot give one."""
+        """None if another anomaly hides the answer, or the traffic cannot give one."""
         point = self._point.with_values(values)
-        if self._is_known(point) or (trial := self._trials.of(point)).unable:
+        if self._is_hidden(point) or (trial := self._trials.of(point)).unable:
             return None
-        return (
-            None if trial.is_unclear and self._symptom == "slow" else trial.symptom == self._symptom
-        )
+        if trial.symptom:
+            return trial.symptom == self._symptom or None
+        return None if trial.is_unclear and self._symptom == "slow" else False
 
     def _make_plain(self, name: str) -> None:
         plain = getattr(self._space.plain, name)
         if name in self._kinds | self._leasts | self._mosts:
             return
-        target = plain if name in CATEGORIES else self._reach(name, plain)
+        target = self._reach(self._point, name, plain)
         if target == getattr(self._point, name):
             return
         shows = self._shows({name: target})
@@ -73,26 +80,30 @@ class Minimizer:
         if False in answers.values():
             self._kinds[name] = tuple(kind for kind, shows in answers.items() if shows)
 
-    def _reach(self, name: str, target: int) -> int:
-        """How near to `target` it can come while no other feature has to move, and no known
+    def _reach(self, point: Point, name: str, target: Any) -> Any:
+        """How near to `target` it can come while no other feature has to move, and no other
         anomaly would hide the answer."""
-        own = getattr(self._point, name)
-        for value in sorted(
-            self._between(name, own, target) + [target], key=lambda v: abs(v - target)
-        ):
-            moved = self._point.with_values({name: value})
-            if not self._is_known(moved) and all(
-                getattr(moved, other) == getattr(self._point, other)
-                for other in FEATURES
-                if other != name
-            ):
-                return int(getattr(moved, name))
-        return int(own)
+        if name in CATEGORIES:
+            return target
+        own = getattr(point, name)
+        for value in [target, *sorted(self._between(name, own, target), reverse=target > own)]:
+            moved = point.with_values({name: value})
+            if not self._is_hidden(moved) and replace(moved, **{name: own}) == point:
+                return getattr(moved, name)
+        return own
+
+    def _moves(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """Of those that can move, how far each does after the ones before it."""
+        point, moves = self._point, {}
+        for name, target in targets.items():
+            if (value := self._reach(point, name, target)) != getattr(point, name):
+                point, moves[name] = point.with_values({name: value}), value
+        return moves
 
     def _push(self, names: Sequence[str], end: int) -> None:
         """Takes each as far towards that end as the anomaly allows."""
-        values = {name: self._reach(name, self._space.values[name][end]) for name in names}
-        names = [name for name in names if values[name] != getattr(self._point, name)]
+        values = self._moves({name: self._space.values[name][end] for name in names})
+        names = list(values)
         shows = self._shows(values) if names else None
         if shows:
             self._point = self._point.with_values(values)
@@ -101,6 +112,8 @@ class Minimizer:
             self._push(names[len(names) // 2 :], end)
         elif shows is False:
             self._bisect(names[0], values[names[0]])
+        elif names and self._is_hidden(self._point.with_values(values)):
+            self._push(names, end)  # It will stop short of that now.
 
     def _bisect(self, name: str, failing: int) -> None:
         good = getattr(self._point, name)

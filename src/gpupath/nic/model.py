@@ -19,7 +19,6 @@ from gpupath.nic.space import ATOMICS, Condition, Point, is_within
 from gpupath.nic.workload import WIRE_OVERHEAD_BYTES, Flow, Measurement, Nic, Rate, Tenant
 from gpupath.units import GIB
 
-
 _ROUND_TRIP_S = 3e-6
 _ATOMIC_PACKETS = 20  # What one costs the processing units.
 _PCIE_OVERHEAD_BYTES = 48
@@ -137,7 +136,8 @@ class ModelBench:
     def _costs(self, tenant: Tenant) -> _Costs:
         design, costs = self._design, defaultdict[tuple[str, str], float](float)
         for flow in tenant:
-            source, target = {"out": "ab", "in": "ba", "here": "aa", "there": "bb"}[flow.route]
+            source = "a" if flow.route in ("out", "here") else "b"
+            target = "a" if flow.route in ("in", "here") else "b"
             if flow.traffic == "rc_read":
                 source, target = target, source
             packets = flow.message_packets
@@ -160,7 +160,7 @@ class ModelBench:
         return dict(costs)
 
     def _left_by(self, others: Sequence[Flow], flow: Flow) -> float:
-        """The share of its rate that other tenants' use of the caches, and their errors, leave it."""
+        """The share of its rate that others' errors, and their use of the caches, leave it."""
         left = 1.0
         if others and "caches" not in self._partitioned:
             totals = map(sum, zip(*map(_footprint, [flow, *others]), strict=True))

@@ -17,6 +17,7 @@ VERSION = 1
 _MOST_BYTES = 256 * MIB
 
 Record = TypeVar("Record")
+RerunVerdict = Literal["shows", "gone", "skipped"]
 
 
 class Anomaly(Struct, frozen=True):
@@ -31,7 +32,7 @@ class Anomaly(Struct, frozen=True):
 
 class Rerun(Struct, frozen=True):
     name: str
-    verdict: Literal["shows", "gone", "skipped"]
+    verdict: RerunVerdict
     trial: Trial
 
 

@@ -24,8 +24,7 @@ class Search:
         self._examined = 0
 
     def is_known(self, point: Point) -> bool:
-        regions = (finding.conditions for finding in self.findings)
-        return any(region is not None and is_within(point, region) for region in regions)
+        return any(is_within(point, region) for region in self._regions())
 
     def run(self, strategy: Callable[["Search"], Iterator[Point]]) -> None:
         """Until the budget or the strategy ends. `findings` is whole at every moment."""
@@ -36,6 +35,9 @@ class Search:
                 if not self.is_known(point):
                     self.trials.of(point)
                     self._examine()
+
+    def _regions(self) -> list[Region]:
+        return [each.conditions for each in self.findings if each.conditions is not None]
 
     def _examine(self) -> None:
         """Every trial counts, so one anomaly's minimal set may turn up the next."""
@@ -54,5 +56,5 @@ class Search:
     def _add(self, seen: Trial) -> None:
         at = len(self.trials.all)
         self.findings.append(Finding(seen, None, at))
-        witness, region = Minimizer(self.trials, self.space, seen, self.is_known).minimize()
+        witness, region = Minimizer(self.trials, self.space, seen, self._regions()).minimize()
         self.findings[-1] = Finding(witness, region, at)

@@ -18,7 +18,7 @@ def parse_classes(text: str | None) -> tuple[int, ...]:
     words = (text or "").replace(",", " ").split()
     if len(words) > 2 or not all(word.isdecimal() and int(word) < 256 for word in words):
         raise InputError(
-            f"--classes {text}: give one traffic class from 0 to 255, or one for each of two tenants"
+            f"--classes {text}: give one traffic class from 0 to 255, or two for two tenants"
         )
     return tuple(map(int, words))
 
@@ -73,6 +73,7 @@ class Target:
             bench = RealBench(here, there, gbps=self.gbps, mpps=self.mpps, verifies=self.verifies)
             way = f"to the agent at {self.peer}" if there else "in loopback"
             say(
-                f"this loads {here.port.name} fully, {way}. That disturbs its other users, and pauses may spread to the switch"
+                f"this loads {here.port.name} fully, {way}. That disturbs its other users, "
+                "and pauses may spread to the switch"
             )
             yield bench

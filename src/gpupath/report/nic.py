@@ -47,7 +47,7 @@ def _count(number: int, one: str, many: str = "") -> str:
 
 
 def _basis(nic: Nic, was_interrupted: bool = False) -> str:
-    return f"All figures are {nic.kind}, on {nic.name}.{' It was interrupted.' * was_interrupted}"
+    return f"All figures are {nic.kind}, on {nic.name}.{' It ended early.' * was_interrupted}"
 
 
 def _device_row(device: Device) -> tuple[str, ...]:
@@ -92,8 +92,9 @@ def host_page(host: HostCheck) -> Page:
         )
         for device in host.devices
     ]
+    devices = _count(len(host.devices), "device")
     return Page(
-        f"{_count(len(host.devices), 'device')} on {host.host}, with {_count(len(problems), 'problem')}",
+        f"{devices} on {host.host}, with {_count(len(problems), 'problem')}",
         not problems,
         "Nothing was changed, and no traffic was sent.",
         [Listing("Devices", header, list(map(_device_row, host.devices)), 7)],
@@ -134,6 +135,10 @@ def trial_page(trial: Trial, nic: Nic) -> Page:
     return Page(f"{verdict}: {_figures(trial)}", not trial.symptom, _basis(nic))
 
 
+def _anomaly_title(anomaly: Anomaly) -> str:
+    return f"{_SYMPTOMS.get(anomaly.symptom, anomaly.symptom)}: {region_text(anomaly.conditions)}"
+
+
 def _anomaly_points(anomaly: Anomaly) -> list[str]:
     like = f" It is like the published {', '.join(map(str, anomaly.published))}." * bool(
         anomaly.published
@@ -143,9 +148,7 @@ def _anomaly_points(anomaly: Anomaly) -> list[str]:
 
 def search_page(result: SearchResult) -> Page:
     points = {
-        f"{number}. {_SYMPTOMS.get(each.symptom, each.symptom)}: {region_text(each.conditions)}": _anomaly_points(
-            each
-        )
+        f"{number}. {_anomaly_title(each)}": _anomaly_points(each)
         for number, each in enumerate(result.anomalies, start=1)
     }
     rows = [(each.name, each.verdict, _figures(each.trial)) for each in result.reruns]
@@ -189,7 +192,8 @@ def isolation_page(result: Isolation) -> Page:
     return Page(
         headline + f" (untested: {', '.join(untested)})" * bool(untested),
         not (failed or untested),
-        f"{len(result.cases):,} of {result.all_cases:,} pairs, with tenants on separate {result.nic.tenants_by}. {_basis(result.nic, result.was_interrupted)}",
+        f"{len(result.cases):,} of {result.all_cases:,} pairs, with tenants on separate "
+        f"{result.nic.tenants_by}. {_basis(result.nic, result.was_interrupted)}",
         [
             Listing(
                 "Resources",
