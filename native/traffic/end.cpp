@@ -114,7 +114,7 @@ void End::connect_pair(uint32_t index) {
   state.ah_attr = path_to_peer(index);
   state.max_dest_rd_atomic = std::min(device_.max_qp_rd_atom, 16);
   state.max_rd_atomic = std::min(device_.max_qp_init_rd_atom, 16);
-  state.min_rnr_timer = 1;
+  state.min_rnr_timer = plan_.rnr_timer;
   state.timeout = kAckTimeout;
   state.retry_cnt = state.rnr_retry = kForever;
   const auto become = [&](ibv_qp_state next, int fields, int if_reliable) {

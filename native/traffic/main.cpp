@@ -37,10 +37,10 @@ std::istringstream next_line() {
 
 Plan read_plan(std::istringstream words) {
   Plan plan{};
-  words >> plan.device >> plan.port >> plan.gid_index >> plan.traffic_class >> plan.numa_node >>
-      plan.gpu >> plan.posts >> plan.transport >> plan.verb >> plan.threads >> plan.qps >>
-      plan.mrs >> plan.mr_bytes >> plan.mtu >> plan.batch >> plan.depth >> plan.recv_depth >>
-      plan.sges >> plan.own_domains >> plan.pattern;
+  words >> plan.device >> plan.port >> plan.gid_index >> plan.traffic_class >> plan.rnr_timer >>
+      plan.numa_node >> plan.gpu >> plan.posts >> plan.transport >> plan.verb >> plan.threads >>
+      plan.qps >> plan.mrs >> plan.mr_bytes >> plan.mtu >> plan.batch >> plan.depth >>
+      plan.recv_depth >> plan.sges >> plan.own_domains >> plan.pattern;
   for (uint32_t size = 0; words >> size;) plan.sizes.push_back(size);
   if (plan.sizes.empty()) throw Error("the plan is malformed");
   return plan;

@@ -14,6 +14,7 @@ using namespace transport;
 struct Plan {
   std::string device;
   int port, gid_index, traffic_class;
+  int rnr_timer;       // As verbs encode it.
   int numa_node, gpu;  // Negative for none.
   bool posts;          // Or else it serves the other end's requests.
   std::string transport, verb;

@@ -1,9 +1,15 @@
-"""Writing files so that a failure loses nothing."""
+"""Writing files so that a failure loses nothing, and finding those that the build made."""
 
 import os
+from importlib import metadata
 from pathlib import Path
 
 from gpupath.errors import InputError
+
+
+def built(name: str) -> Path:
+    """A native file of the package, which an editable install keeps apart from the source."""
+    return Path(str(metadata.distribution("gpupath").locate_file(f"gpupath/{name}")))
 
 
 def check_writable(path: Path) -> None:

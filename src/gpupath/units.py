@@ -50,6 +50,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds else "0"
 
 
+def format_count(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def format_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 3" or "ranks 0-7, 16", cut short after a few ranges."""
     ordered = sorted(ranks)

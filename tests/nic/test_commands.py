@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from gpupath.nic.check import HostCheck
 from gpupath.nic.devices import find_ports
+from gpupath.nic.report_file import SearchResult, load
 
 MODEL = ("--model", "connectx-6")
 OUT = ("--json", "out.json")
@@ -83,3 +86,9 @@ def test_with_no_device_check_says_so_and_the_others_name_the_model(nic):
 def test_bad_input_names_its_cause(nic, words, message):
     done = nic(*words)
     assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(("name", "kind"), [("search-1", SearchResult), ("check-1", HostCheck)])
+def test_a_stored_file_of_each_version_opens_whole(name, kind):
+    path = Path(__file__).with_name("stored") / f"{name}.json"
+    assert json.loads(msgspec.json.encode(load(path, kind, ""))) == json.loads(path.read_text())

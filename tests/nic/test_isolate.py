@@ -34,6 +34,6 @@ def test_a_fair_half_passes_once_all_are_partitioned():
 
 
 def test_a_small_budget_has_every_resource():
-    result = isolation(count=12)
-    assert len(result.cases) < 12
+    result = isolation(count=15)
+    assert len(result.cases) < 15
     assert {case.resource for case in result.cases} == set(RESOURCES)

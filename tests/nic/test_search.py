@@ -106,6 +106,7 @@ def test_neither_a_moments_trouble_nor_a_failed_set_up_is_an_anomaly():
         (64, 2.2, {}, None),  # Few bits, but 4.3 million packets.
         (64, 1.9, {}, "slow"),
         (4096, 85, {"out_of_sequence": 1e4}, "loss"),
+        (4096, 9, {"out_of_sequence": 1e4, "peer.out_of_buffer": 50}, None),  # A late receiver.
     ],
 )
 def test_the_rules_are_the_papers(size, gbps, counters, symptom):
@@ -116,6 +117,13 @@ def test_the_rules_are_the_papers(size, gbps, counters, symptom):
 def test_a_missing_counter_is_unknown():
     trial = judge(Point(), measured(Point(), 90), NIC, None)
     assert (trial.paused_share, trial.lost_share) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("point", "share"), [(Point(), 0), (Point("uc_write"), None), (Point(depth=1, batch=1), None)]
+)
+def test_loss_is_unknown_where_nothing_would_notice_it(point, share):
+    assert judge(point, measured(point, 90, packet_seq_err=0), NIC, None).lost_share == share
 
 
 def test_traffic_that_its_own_window_holds_back_is_not_slow():

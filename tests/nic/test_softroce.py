@@ -50,6 +50,7 @@ def test_check_lists_the_three_devices(results):
 
 
 def test_search_and_isolate_carry_traffic_in_loopback(results):
+    assert symptoms(results["search"]) == set()
     assert sum(bool(each.get("gbps")) for each in results["search"]["measurements"]) >= 10
     assert {each["resource"] for each in results["isolate"]["cases"] if each["solo_gbps"]} == {
         each["resource"] for each in results["isolate"]["resources"]
@@ -58,7 +59,7 @@ def test_search_and_isolate_carry_traffic_in_loopback(results):
 
 def test_through_an_agent_only_a_bad_wire_has_anomalies(results):
     assert results["clean"]["trials"] >= 5 and symptoms(results["clean"]) == set()
-    assert "loss" in symptoms(results["lossy"])
+    assert symptoms(results["lossy"]) == {"loss"}
     assert symptoms(results["narrow"]) == {"slow"}
 
 
@@ -78,6 +79,10 @@ def test_each_kind_arrives_whole_at_the_rate_that_the_device_counts(seen, kind):
 def test_the_neighbours_that_carry_nothing_do_their_work(seen):
     assert seen["not ready"]["counters"]["rcvd_rnr_err"] > 0
     assert seen["register"]["messages"] > 0
+
+
+def test_a_storm_of_retries_does_not_lock_the_kernel_up(seen):
+    assert seen["storm"]["counters"]["rcvd_rnr_err"] > 0
 
 
 def test_a_wrong_payload_is_seen(seen):

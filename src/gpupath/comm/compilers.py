@@ -9,20 +9,19 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from gpupath.errors import InputError
-from gpupath.files import make_folder
+from gpupath.files import built, make_folder
 from gpupath.vgpu.build import cache_folder
 
 _TIMEOUT_S = 900
 
 
 def source_folder() -> Path:
-    return Path(str(metadata.distribution("gpupath").locate_file("gpupath/comm/source")))
+    return built("comm/source")
 
 
 def include_path() -> Path:

@@ -3,13 +3,13 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
 from gpupath.cluster import load_cluster
 from gpupath.cluster.hostlists import HostIndex, expand_hosts
 from gpupath.errors import InputError
+from gpupath.files import built
 from gpupath.network.nics import Nic, find_nics, pci_path, speed_mbps
 from gpupath.planner.advice import Advice, advise
 from gpupath.planner.client import Client, Unavailable
@@ -22,8 +22,7 @@ Say = Callable[[str], None]
 
 
 def plugin_path(kind: str) -> Path:
-    name = f"gpupath/launch/lib/libnccl-{kind}-gpupath.so"
-    return Path(str(metadata.distribution("gpupath").locate_file(name)))
+    return built(f"launch/lib/libnccl-{kind}-gpupath.so")
 
 
 def launch(

@@ -35,7 +35,7 @@ def advice(symptom: str, region: Region | None, published: list[int]) -> str:
     if region is None:
         return "Resume the search to learn its conditions."
     if not region:
-        return "No workload avoids it. Check the link and the slot with `gpupath nic check`."
+        return "All traffic that could be judged shows it. Check the cable, and run `nic check`."
     # A number is easier to change than a kind of traffic.
     ways = [
         way

@@ -123,6 +123,7 @@ class Campaign:
 
     def _notes(self) -> Iterator[str]:
         measured = [trial for trial in self.trials.all if not trial.unable]
+        is_model = self._nic.kind == "modelled"
         if not (self._nic.bits_per_s or self._baseline):
             yield (
                 "This NIC has no usable specification, so its speed was not judged. "
@@ -130,8 +131,13 @@ class Campaign:
             )
         if measured and measured[0].paused_share is None:
             yield "It has no pause counters that gpupath knows, so pauses are unknown."
-        if measured and measured[0].lost_share is None and self._nic.kind != "modelled":
-            yield "It has no counters of sequence errors that gpupath knows, so loss is unknown."
+        if measured and all(trial.lost_share is None for trial in measured) and not is_model:
+            yield "No counter of sequence errors could tell, so loss is unknown."
+        if unclear := sum(trial.is_unclear for trial in measured):
+            yield (
+                f"The speed of {unclear} was not judged: they were unsteady, held back by their "
+                "own queues, or unlike the baseline's."
+            )
         if len(self._reruns) < len(self._suite):
             yield f"Only {len(self._reruns)} of {len(self._suite)} reruns fitted the budget."
         causes = Counter(trial.unable for trial in self.trials.all if trial.unable)

@@ -8,13 +8,13 @@ import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
 from gpupath.errors import InputError
+from gpupath.files import built
 from gpupath.nic.check import nearest_gpu
 from gpupath.nic.counters import Counters
 from gpupath.nic.devices import Port, choose_port
@@ -22,6 +22,9 @@ from gpupath.nic.workload import MOST_PINNED_BYTES, Flow, Memory, Unable
 from gpupath.units import KIB, MIB, format_bytes, format_names
 
 SET_UP_S = 300
+# A sender tries a receiver that is not ready again after 10 us, or in software 164 ms. Soft-RoCE
+# locks its kernel up if that comes before it has resent all that is in flight.
+_RNR_TIMER, _SOFT_RNR_TIMER = 1, 28
 _PAGE_BYTES = 4 * KIB
 _LEAST_LOCKED_BYTES = 64 * MIB
 _MEMLOCK_MEND = "raise it with `ulimit -l unlimited`, or in /etc/security/limits.conf"
@@ -80,9 +83,7 @@ class HostOptions:
 
 
 def generator_path() -> Path:
-    return Path(
-        str(metadata.distribution("gpupath").locate_file("gpupath/nic/bin/gpupath-traffic"))
-    )
+    return built("nic/bin/gpupath-traffic")
 
 
 class LocalHost:
@@ -194,7 +195,8 @@ class LocalHost:
         if flow.batch > flow.depth:
             raise Unable("its batch is longer than its queue")
         is_on_gpu = flow.memory == "gpu"
-        place = port.device.name, port.folder.name, gid_index, classes[end.tenant % len(classes)]
+        path = classes[end.tenant % len(classes)], _SOFT_RNR_TIMER if port.is_soft else _RNR_TIMER
+        place = port.device.name, port.folder.name, gid_index, *path
         memory = -1 if node is None else node, self._gpu.index if self._gpu and is_on_gpu else -1
         transport, _, verb = flow.traffic.rpartition("_")
         threads = flow.threads if verb == "register" else min(flow.threads, flow.qps)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpupath.nic.workload import ATOMIC_BYTES, Flow, Nic, Route, Traffic
-from gpupath.units import GIB, KIB, MIB
+from gpupath.units import GIB, KIB, MIB, format_count
 
 RESOURCES = ("link", "pcie", "units", "caches", "errors")
 _VERBS: tuple[Traffic, ...] = ("rc_write", "rc_send", "rc_read")
@@ -98,7 +98,7 @@ def _neighbours() -> Iterator[Role]:
                 512,
                 4,
                 4,
-                f"{count} MRs of {_size(size)}",
+                f"{format_count(count, 'MR')} of {_size(size)}",
                 mrs=count,
                 mr_bytes=size,
                 **shallow,

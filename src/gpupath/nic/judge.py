@@ -23,6 +23,8 @@ _ROUND_TRIP_S = 20e-6
 _PAUSE = re.compile(r"(^|\.)([tr]x_prio\d_pause_duration|pfc_pri\d_[tr]x_duration_us)$")
 # Timeouts are left out, since a busy host causes them too.
 _LOSS = re.compile(r"(^|\.)(rcvd_seq_err|out_of_seq_request|packet_seq_err|out_of_sequence)$")
+# A request that finds no receive posted is sent again, and those behind it count as out of order.
+_NOT_READY = re.compile(r"(^|\.)(\w*rnr_\w+|out_of_buffer)$")
 # Counters of these names rise under pressure, as do all that the operator's commands give.
 _PRESSURE = re.compile(r"vendor\.|stall|discard|out_of_buffer|cnp|xmit_wait|rnr|miss")
 
@@ -37,7 +39,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     paused_share: float | None = None
     lost_share: float | None = None
     pressures: dict[str, float] = {}
-    is_unclear: bool = False  # It was slow, but unsteady or with too few requests in flight.
+    is_unclear: bool = False  # Its speed says nothing of the NIC.
     verified_bytes: int = 0  # Of the payload, found right.
     unable: str | None = None  # Why it was skipped.
 
@@ -77,29 +79,45 @@ def _largest(pattern: re.Pattern[str], counters: Mapping[str, float]) -> float |
     return max((value for name, value in counters.items() if pattern.search(name)), default=None)
 
 
+def _lost_share(point: Point, measured: Measurement) -> float | None:
+    """Only a reliable connection with a packet behind the lost one notices."""
+    lost = _largest(_LOSS, measured.counters)
+    packets = sum(rate.packets for rate in measured.rates[0])
+    if lost is None or _largest(_NOT_READY, measured.counters):
+        return None
+    can_notice = point.traffic.startswith("rc") and point.depth > 1 and packets * LOSS_LIMIT >= 1
+    return lost / max(packets, 1) if lost or can_notice else None
+
+
 def judge(point: Point, measured: Measurement, nic: Nic, baseline: Baseline | None) -> Trial:
     [rates], counters = measured.rates, measured.counters
-    # A loopback and what comes in beside it end at one NIC.
-    together = rates if point.direction == "loopback" else [max(rates, key=lambda rate: rate.bits)]
+    # Flows that end at one NIC share its rate.
+    is_one_nic = point.direction == "loopback" or not nic.has_peer
+    together = rates if is_one_nic else [max(rates, key=lambda rate: rate.bits)]
     bits, packets = sum(rate.bits for rate in together), sum(rate.packets for rate in together)
-    paused_us, lost = _largest(_PAUSE, counters), _largest(_LOSS, counters)
+    paused_us = _largest(_PAUSE, counters)
     paused_share = None if paused_us is None else paused_us / 1e6
-    lost_share = None if lost is None else lost / max(sum(rate.packets for rate in rates), 1)
+    lost_share = _lost_share(point, measured)
 
-    is_slow = baseline is not None and bits / 1e9 < baseline.least_gbps(point)
+    least_gbps = baseline.least_gbps(point) if baseline else 0
     is_below = bool(nic.bits_per_s and nic.packets_per_s) and (
         point.traffic not in ATOMICS
         and sum(rate.wire_bits for rate in together) < SLOW_SHARE * (nic.bits_per_s or 0)
         and packets < SLOW_SHARE * (nic.packets_per_s or 0)
     )
+    is_slow = bits / 1e9 < least_gbps
     is_starved = together[0].messages >= point.qps * point.depth / _ROUND_TRIP_S
-    is_unclear = is_below and (is_starved or not measured.is_steady)
+    is_unclear = (
+        (is_below and (is_starved or not measured.is_steady))
+        or ((is_below or is_slow) and bool(_largest(_NOT_READY, counters)))
+        or bool(baseline and not least_gbps and not nic.bits_per_s)
+    )
     symptoms: dict[Symptom, object] = {
         "corruption": measured.corrupt_bytes,
         "errors": measured.failed_requests,
         "pause": (paused_share or 0) > PAUSE_LIMIT,
         "loss": (lost_share or 0) > LOSS_LIMIT,
-        "slow": is_slow or (is_below and not is_unclear),
+        "slow": (is_slow or is_below) and not is_unclear,
     }
     return Trial(
         point,

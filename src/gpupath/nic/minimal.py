@@ -58,7 +58,8 @@ class Minimizer:
             return None
         if trial.symptom:
             return trial.symptom == self._symptom or None
-        return None if trial.is_unclear and self._symptom == "slow" else False
+        cannot_tell = {"slow": trial.is_unclear, "loss": trial.lost_share is None}
+        return None if cannot_tell.get(self._symptom or "") else False
 
     def _make_plain(self, name: str) -> None:
         plain = getattr(self._space.plain, name)

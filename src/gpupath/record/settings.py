@@ -3,8 +3,9 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
+
+from gpupath.files import built
 
 _SUBSYSTEMS = ("INIT", "COLL", "GRAPH", "TUNING", "ENV")
 _NCCL_DEFAULT_SUBSYSTEMS = "INIT,BOOTSTRAP,ENV"
@@ -19,9 +20,7 @@ _PIPE_FOLDER = Path("/dev/shm")
 
 
 def plugin_path() -> Path:
-    """Where the build put it, which an editable install keeps apart from the source."""
-    name = "gpupath/record/lib/libnccl-profiler-gpupath.so"
-    return Path(str(metadata.distribution("gpupath").locate_file(name)))
+    return built("record/lib/libnccl-profiler-gpupath.so")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from gpupath.cluster.hostlists import fold_hosts
 from gpupath.cluster.importing.result import ImportedCluster
 from gpupath.cluster.outline import Branch, Outline
 from gpupath.cluster.summary import ClusterSummary, FabricSummary, HostSummary, PresetList
-from gpupath.units import format_bytes, format_names
+from gpupath.units import format_bytes, format_count, format_names
 
 _MOST_LINES = 60  # Of the drawing.
 _MOST_LISTED = 12
@@ -53,10 +53,10 @@ def _facts(facts: dict[str, object]) -> str:
 def counts(cluster: ClusterSummary | ImportedCluster) -> str:
     return ", ".join(
         [
-            _count(cluster.hosts, "host"),
-            _count(cluster.gpus, "GPU"),
-            _count(cluster.nics, "NIC"),
-            _count(cluster.switches, "network switch", "network switches"),
+            format_count(cluster.hosts, "host"),
+            format_count(cluster.gpus, "GPU"),
+            format_count(cluster.nics, "NIC"),
+            format_count(cluster.switches, "network switch", "network switches"),
         ]
     )
 
@@ -66,7 +66,7 @@ def print_cluster(cluster: ClusterSummary, drawing: Outline, console: Console) -
     if cluster.description:
         console.print(cluster.description)
     for host in cluster.host_kinds:
-        title = f"{_count(host.count, 'host')}: {_cut(host.names, 64)}"
+        title = f"{format_count(host.count, 'host')}: {_cut(host.names, 64)}"
         _print_section(title, host_rows(host), console)
     if cluster.fabric:
         _print_section(f"{cluster.fabric.kind} fabric", fabric_rows(cluster.fabric), console)
@@ -130,9 +130,9 @@ def switch_words(drawing: Outline, branch: Branch) -> tuple[str, str]:
 
 def host_words(branch: Branch) -> tuple[str, str]:
     domains = {host.domain for host in branch.hosts} - {""}
-    about = _count(len(branch.hosts), "host")
+    about = format_count(len(branch.hosts), "host")
     if domains:
-        about += f" in {_count(len(domains), 'NVLink domain')}"
+        about += f" in {format_count(len(domains), 'NVLink domain')}"
     return fold_hosts(host.name for host in branch.hosts), about
 
 
@@ -183,11 +183,11 @@ def fabric_rows(fabric: FabricSummary) -> dict[str, str]:
             "links": f"{fabric.uplink_gbps:,g} Gb/s to each neighbour, {ratio}",
             "routing": fabric.routing,
         }
-    leaves = _count(fabric.leaves, "leaf", "leaves")
+    leaves = format_count(fabric.leaves, "leaf", "leaves")
     if fabric.kind == "cabled":
         switches = f"{leaves}, {fabric.spines:,} above" if fabric.leaves else "none known"
         if fabric.assumed_switches:
-            switches += f"; {_count(fabric.assumed_switches, 'stand-in')}, not counted"
+            switches += f"; {format_count(fabric.assumed_switches, 'stand-in')}, not counted"
         uplinks = f"{fabric.uplink_gbps:,g} Gb/s a leaf or more, {ratio}"
         uplinks += " at worst" * (fabric.oversubscription > 1)
         rows = {"switches": switches, "uplinks": uplinks, "routing": fabric.routing}
@@ -195,11 +195,7 @@ def fabric_rows(fabric: FabricSummary) -> dict[str, str]:
     if not fabric.spines:
         return {"switches": f"{leaves}, no spine"}
     return {
-        "switches": f"{leaves}, {_count(fabric.spines, 'spine')}",
+        "switches": f"{leaves}, {format_count(fabric.spines, 'spine')}",
         "uplinks": f"{fabric.uplink_gbps:,g} Gb/s a leaf, {ratio}",
         "routing": fabric.routing,
     }
-
-
-def _count(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gpupath.analysis.diagnosis import Culprit, Diagnosis, Evidence
 from gpupath.report.terminal import Listing
 from gpupath.trace.explanation import Explanation
-from gpupath.units import format_bytes, format_ranks, format_seconds
+from gpupath.units import format_bytes, format_count, format_ranks, format_seconds
 
 _HEADLINES = {
     "none": "No fault found",
@@ -47,13 +47,11 @@ def scope(explanation: Explanation) -> str:
     size = (
         f"{explanation.world_size:,} ranks" if explanation.world_size else "A job of unknown size"
     )
-    size += f" on {_count(hosts, 'host')}" if hosts and not explanation.missing_ranks else ""
-    sources = (f"{source.kind} ({_count(source.files, 'file')})" for source in explanation.sources)
+    size += f" on {format_count(hosts, 'host')}" if hosts and not explanation.missing_ranks else ""
+    sources = (
+        f"{source.kind} ({format_count(source.files, 'file')})" for source in explanation.sources
+    )
     return f"{size}, from {', '.join(sources)}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _share(share: float) -> str:
@@ -68,7 +66,7 @@ def traffic_points(explanation: Explanation) -> list[str]:
     points = []
     if summary := explanation.pair_summary:
         points.append(
-            f"{_count(len(explanation.pairs), 'pair')} of ranks talk, "
+            f"{format_count(len(explanation.pairs), 'pair')} of ranks talk, "
             f"{summary.used_share:.1%} of all; {summary.pairs_with_nine_tenths:,} carry nine "
             "tenths of the bytes."
         )

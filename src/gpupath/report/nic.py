@@ -15,7 +15,7 @@ from gpupath.nic.report_file import Anomaly, SearchResult
 from gpupath.nic.workload import Nic
 from gpupath.report.frame import render
 from gpupath.report.terminal import Listing, print_listing, print_points, printable
-from gpupath.units import format_bit_rate, format_bytes, format_names
+from gpupath.units import format_bit_rate, format_bytes, format_count, format_names
 
 Value = TypeVar("Value")
 _SYMPTOMS = {
@@ -40,10 +40,6 @@ class Page:
 
 def _shown(value: Value | None, form: Callable[[Value], str] = str) -> str:
     return "unknown" if value is None else form(value)
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
 def _basis(nic: Nic, was_interrupted: bool = False) -> str:
@@ -92,9 +88,9 @@ def host_page(host: HostCheck) -> Page:
         )
         for device in host.devices
     ]
-    devices = _count(len(host.devices), "device")
+    devices = format_count(len(host.devices), "device")
     return Page(
-        f"{devices} on {host.host}, with {_count(len(problems), 'problem')}",
+        f"{devices} on {host.host}, with {format_count(len(problems), 'problem')}",
         not problems,
         "Nothing was changed, and no traffic was sent.",
         [Listing("Devices", header, list(map(_device_row, host.devices)), 7)],
@@ -104,7 +100,7 @@ def host_page(host: HostCheck) -> Page:
 
 def fleet_page(fleet: Fleet) -> Page:
     odd = list(dict.fromkeys(each.host for each in fleet.differences))
-    hosts = _count(len(fleet.hosts), "host")
+    hosts = format_count(len(fleet.hosts), "host")
     rows = [(d.host, d.device, d.what, d.value, d.usual) for d in fleet.differences]
     problems = [
         f"{h.host} {d.name}: {each}" for h in fleet.hosts for d in h.devices for each in d.problems
@@ -153,10 +149,12 @@ def search_page(result: SearchResult) -> Page:
     }
     rows = [(each.name, each.verdict, _figures(each.trial)) for each in result.reruns]
     found = (
-        _count(len(result.anomalies), "anomaly", "anomalies") if result.anomalies else "No anomaly"
+        format_count(len(result.anomalies), "anomaly", "anomalies")
+        if result.anomalies
+        else "No anomaly"
     )
     return Page(
-        f"{found} in {_count(result.trials, 'trial')}"
+        f"{found} in {format_count(result.trials, 'trial')}"
         + f", of which {result.skipped} were skipped" * bool(result.skipped),
         not result.anomalies,
         _basis(result.nic, result.was_interrupted),

@@ -6,13 +6,13 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from gpupath.errors import InputError
+from gpupath.files import built
 from gpupath.share import client, processes
 from gpupath.share.credits import BLOCK_BYTES
 from gpupath.share.emulation import emulated_environment, prepare_pytorch
@@ -26,7 +26,7 @@ LIBRARY = "libgpupath_share.so"
 
 
 def library_path() -> Path:
-    return Path(str(metadata.distribution("gpupath").locate_file(f"gpupath/share/lib/{LIBRARY}")))
+    return built(f"share/lib/{LIBRARY}")
 
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 
 from gpupath.cluster.gpus import Gpu
+from gpupath.files import built
 
 RUNTIME = "libgpupath_runtime.so"
 REFUSALS = "libgpupath_refusals.so"
@@ -14,8 +14,7 @@ OBSERVER = "libgpupath_observer.so"
 
 
 def installed_folder() -> Path:
-    """Where the build put the native files, which an editable install keeps apart."""
-    return Path(str(metadata.distribution("gpupath").locate_file("gpupath/vgpu")))
+    return built("vgpu")
 
 
 def prepend(environment: Mapping[str, str], name: str, *entries: str | Path) -> dict[str, str]:

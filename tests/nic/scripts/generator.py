@@ -35,6 +35,8 @@ flows["ud_send"] = Flow("ud_send", sges=2, sizes=(100, 1024), **small)
 flows |= {kind: Flow(kind, sizes=(8,), **small) for kind in ("rc_add", "rc_swap")}
 flows["not ready"] = Flow("rc_send", recv_depth=0, **small)
 seen = {name: bench.measure([flow]) for name, flow in flows.items()}
+storm = Flow("rc_send", threads=8, qps=8, recv_depth=1, sizes=(32, 16384))
+seen["storm"] = RealBench(LocalHost(HostOptions("rxe0")), None).measure([storm, storm])
 seen["too deep"] = refusal(lambda: bench.measure([Flow(qps=64, depth=16384)]))
 
 here.open([End(Flow("register", own_domains=True), True, 0, 0)])
