@@ -92,3 +92,10 @@ def test_bad_input_names_its_cause(nic, words, message):
 def test_a_stored_file_of_each_version_opens_whole(name, kind):
     path = Path(__file__).with_name("stored") / f"{name}.json"
     assert json.loads(msgspec.json.encode(load(path, kind, ""))) == json.loads(path.read_text())
+
+
+def test_a_stored_search_with_impossible_traffic_is_refused(nic, tmp_path):
+    text = (Path(__file__).with_name("stored") / "search-1.json").read_text()
+    (tmp_path / "old.json").write_text(text.replace('"qps": 8', '"qps": 0'))
+    done = nic("search", *MODEL, "--baseline", "old.json")
+    assert done.returncode == 2 and "qps" in done.stderr

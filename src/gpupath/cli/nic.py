@@ -150,7 +150,7 @@ def search(
 ) -> None:
     """Look for ordinary traffic that makes the NIC slow or pause. The budget is an hour."""
     from gpupath.nic.campaign import Campaign, Wishes
-    from gpupath.nic.report_file import SearchResult, load
+    from gpupath.nic.report_file import load_search
     from gpupath.nic.target import Target
     from gpupath.nic.trials import Budget
     from gpupath.report.nic import search_page
@@ -170,10 +170,7 @@ def search(
     )
     json = json or resume
     _check_outputs(json, html)
-    earlier = [
-        load(path, SearchResult, "nic search") if path else None
-        for path in (resume, baseline, rerun)
-    ]
+    earlier = [load_search(path) if path else None for path in (resume, baseline, rerun)]
     flags = target.words() + (["--baseline", str(baseline)] if baseline else [])
     saved_at = time.monotonic()
 
@@ -216,14 +213,14 @@ def run(
 ) -> None:
     """Measure one workload, such as one that a search has found."""
     from gpupath.nic.judge import Baseline
-    from gpupath.nic.report_file import SearchResult, load
+    from gpupath.nic.report_file import load_search
     from gpupath.nic.space import parse_point
     from gpupath.nic.target import Target
     from gpupath.nic.trials import Budget, Trials
     from gpupath.report.nic import trial_page
 
     point = parse_point(features or ())
-    clean = Baseline(load(baseline, SearchResult, "nic search").measurements) if baseline else None
+    clean = Baseline(load_search(baseline).measurements) if baseline else None
     target = Target(
         peer, loopback, model, _host(device, classes, counters, force), gbps, mpps, verify
     )

@@ -67,3 +67,13 @@ def load(path: Path, kind: type[Record], maker: str) -> Record:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not what `gpupath {maker} --json` writes: {error}") from error
+
+
+def load_search(path: Path) -> SearchResult:
+    result = load(path, SearchResult, "nic search")
+    for trial in [*result.measurements, *(anomaly.witness for anomaly in result.anomalies)]:
+        try:
+            trial.point.flows()
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{path} has traffic that cannot be run: {error}") from error
+    return result
