@@ -88,11 +88,16 @@ int whole_rounds(World& world, int rounds, const std::function<void(Rank&)>& tel
         net.put(Thread{}, 1, window.at(kMiB), window.at(kMiB), 100);
         net.put_value(Thread{}, 1, window.at(kMiB + 100), round);
         tell(rank);
+        // The barrier lands every put, so it waits until rank 1 has looked.
+        CHECK(net.wait_signal(Thread{}, 1, round));
       } else {
         CHECK(net.wait_signal(Thread{}, 0, round));
-        // Under the lock, since a wrong program would otherwise race with the late bytes.
-        const Lock lock = rank.transport->lock();
-        whole += rank.holds(0, kMiB + 101, round);
+        {
+          // Under the lock, since a wrong program would otherwise race with the late bytes.
+          const Lock lock = rank.transport->lock();
+          whole += rank.holds(0, kMiB + 101, round);
+        }
+        net.signal(Thread{}, 0, strong(1));
       }
       CHECK(net.barrier(Thread{}, rank.comm().world()));
     }

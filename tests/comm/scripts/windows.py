@@ -94,6 +94,9 @@ def scrambled(rank, join):
         comm.signal(rank ^ 1, 0, strong=is_strong)
         comm.wait_signal(0, step)
         landed[is_strong] += window.tensor.item() == step
+        # The barrier lands every put, so it waits until the peer has looked.
+        comm.signal(rank ^ 1, 1, strong=False)
+        comm.wait_signal(1, step)
         comm.barrier()
     comm.close()
     return [landed[True], landed[False]]
