@@ -7,7 +7,7 @@ NATIVE := $(shell find native -type f) CMakeLists.txt
 CPP := $(filter %.cpp %.h,$(NATIVE))
 SITE = $(wildcard $(VENV)/lib/python*/site-packages)
 
-.PHONY: build frameworks demo test test-full lint native-test thread-test verbs-test lab bench gpu-test
+.PHONY: build frameworks demo test test-full lint types native-test thread-test verbs-test lab bench gpu-test
 
 # As pip does for an installed package. Where Python writes no bytecode, each command would compile it.
 build: $(VENV)/.built
@@ -51,10 +51,12 @@ bench: build
 lint: build/native/build.ninja build
 	ruff check
 	ruff format --check
-	mypy
 	lint-imports --no-logo
 	clang-format --dry-run --Werror $(CPP)
-	@$(MAKE) -s -j2 $(UNITS:%=build/tidy/%/UnifiedSource.ok) $(ALONE:%=build/tidy/%.ok)
+	@$(MAKE) -s -j2 types $(UNITS:%=build/tidy/%/UnifiedSource.ok) $(ALONE:%=build/tidy/%.ok)
+
+types: build
+	mypy
 
 native-test: build/native/build.ninja
 	cmake --build build/native
