@@ -130,12 +130,14 @@ class Director:
         # No member starts before the others can, since its kernels may wait for theirs.
         others = [other for other in team.programs if other is not program]
         may_open = report.is_open or all(other.resident == other.movable for other in others)
+        # Spare credit hides what the driver took beside it, such as a new context.
+        is_measured = all(program.claim(b.gpu) <= program.need(b.gpu) for b in self.budgets)
         order = Order(
             epoch=last.epoch,
             mode=(Mode.RUN if may_open else Mode.LOAD) if is_admitted else Mode.HOLD,
             nudges=last.nudges,
             refused=program.refused,
-            answered=report.queries,
+            answered=report.queries if is_measured else last.answered,
             is_contended=self.is_contended,
             priority=team.gang.priority,
             is_paused=team.gang.is_paused,
@@ -143,7 +145,7 @@ class Director:
             timeout_s=self._settings.timeout,
             shown=last.shown,
         )
-        if report.queries != last.answered or not last.shown:
+        if order.answered != last.answered or not last.shown:
             kin = [other for other in team.gang.programs if other is not program]
             order.shown = {
                 b.gpu: max(0, b.size - sum(other.usage(b.gpu).movable for other in kin))
