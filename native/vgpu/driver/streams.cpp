@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <chrono>
+#include <deque>
 #include <memory>
 #include <utility>
 
@@ -143,9 +144,11 @@ void submit_late(Stream* handle, std::function<void()> work, std::optional<Cross
 
 VGPU_API Status cuStreamCreateWithPriority(Stream** stream, unsigned flags, int priority) {
   const auto lock = lock_driver();
-  *stream = new Stream{.id = new_stream_id(),
-                       .priority = priority,
-                       .is_blocking = (flags & CU_STREAM_NON_BLOCKING) == 0};
+  static auto& streams = *new std::deque<Stream>;  // Threads use them while the process exits.
+  streams.push_back({.id = new_stream_id(),
+                     .priority = priority,
+                     .is_blocking = (flags & CU_STREAM_NON_BLOCKING) == 0});
+  *stream = &streams.back();
   return CUDA_SUCCESS;
 }
 
