@@ -51,12 +51,15 @@ def test_our_declarations_of_the_driver_match_nvidias(tmp_path):
     records = re.findall(r"^struct (\w+) ", text, re.MULTILINE)
     checks = [
         *(f"same(&::{name}, &ours::{name})" for name in calls),
-        *(f"int(::{name}) == ours::{name}" for name in constants),
+        *(f"int({name}) == our_{name}" for name in constants),
         *(f"sizeof(::{name}) == sizeof(ours::{name})" for name in records),
         " == ".join(f"offsetof({of}::CUmemAllocationProp, allocFlags)" for of in ("", "ours")),
     ]
+    # Some of NVIDIA's constants are macros, which would replace our names too.
+    copies = "".join(f"constexpr int our_{name} = gpupath::cuda::{name};" for name in constants)
     source = f"""
         #include "{DECLARED}"
+        {copies}
         #include <cuda.h>
         namespace ours = gpupath::cuda;
         template <typename R, typename... A, typename... B>
