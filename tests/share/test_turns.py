@@ -54,8 +54,8 @@ def test_memory_passes_through_all_four_tiers(rig):
 def test_the_next_in_line_is_prefetched(rig):
     rig.configure(slice=100)
     first, second, third = rig.puppet(64), rig.puppet(64), rig.puppet(64)
-    third.begin("churn('never')")
-    rig.await_app(third, state="running")
+    # Queued work, since on a busy host a program's pause between calls would end its turn.
+    assert third("kernel(100)") is None
     first.begin("check()")
     rig.await_app(first, pinned_bytes=16 * MIB, reason=f"{third.pid} has its turn")
     rig.await_app(second, pinned_bytes=0)
