@@ -163,12 +163,12 @@ def main():
     settings = Settings(emulate=GIB, link_rate=rate, slice=2.0)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"XDG_RUNTIME_DIR": scratch, "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+        pytorch = prepare_pytorch([sys.executable], None, say)
         make_private(folder := daemon_folder())
         take_folder(folder)
         daemon = Daemon(folder, settings)
         threading.Thread(target=daemon.serve, daemon=True).start()
         figures = switch_times(daemon.director, settings, Path(scratch, "stop"))
-        pytorch = prepare_pytorch([sys.executable], None, say)
         plain = emulated_environment(os.environ, settings, folder, pytorch)
         figures |= launch_overhead(prefix_for(settings), plain)
         assert not client.look(folder).pool_used_bytes

@@ -11,6 +11,8 @@ RUNTIME = "libgpupath_runtime.so"
 REFUSALS = "libgpupath_refusals.so"
 CUDART = "libcudart.so.virtual"
 OBSERVER = "libgpupath_observer.so"
+# They speak of the parent's GPUs.
+_NOT_INHERITED = ("CUDA_VISIBLE_DEVICES", "GPUPATH_VGPU_BOARD")
 
 
 def installed_folder() -> Path:
@@ -45,7 +47,7 @@ def virtual_gpu_environment(
     libraries = installed_folder() / "lib"
     for_torch = (REFUSALS, CUDART) if built else ()
     return {
-        **{name: value for name, value in base.items() if name != "CUDA_VISIBLE_DEVICES"},
+        **{name: value for name, value in base.items() if name not in _NOT_INHERITED},
         **sheet_variables(gpu, count, real_memory=real_memory),
         # By bare name, since LD_PRELOAD cannot hold a path with a space. The first to define a
         # symbol wins: ours, then the refusals, and never NVIDIA's.
